@@ -1,35 +1,62 @@
-"""Choose the next experiment for a PyMC model by mutual information."""
+"""Sequential Bayesian experimental design for PyMC models, by expected information gain."""
 
 from pymc_infoplan import stop
-from pymc_infoplan.actions.box import Box
-from pymc_infoplan.actions.tables import Rows, grid
-from pymc_infoplan.errors import InfoplanError, InfoplanWarning, NoActionLeft
-from pymc_infoplan.information.catoni import robust_mean
-from pymc_infoplan.information.nested import NestedEstimator
-from pymc_infoplan.information.pooled import PooledEstimator
-from pymc_infoplan.model.rivals import compare_models
+from pymc_infoplan.core.discrepancy import Discrepancy
+from pymc_infoplan.core.rows import Rows
+from pymc_infoplan.design.box import Box
+from pymc_infoplan.design.simplex import Simplex
+from pymc_infoplan.design.tables import grid
+from pymc_infoplan.eig.catoni import robust_mean
+from pymc_infoplan.eig.nested import NestedEstimator
+from pymc_infoplan.eig.pooled import PooledEstimator
+from pymc_infoplan.errors import (
+    ActionError,
+    FileError,
+    InfoplanError,
+    InfoplanWarning,
+    ModelError,
+    NoActionLeft,
+    OptionError,
+    OutcomeError,
+    RunFailed,
+)
+from pymc_infoplan.goals.decision import Decision
+from pymc_infoplan.model.rivals import ModelComparison, compare_models
 from pymc_infoplan.networks.network import GeneNetwork
 from pymc_infoplan.networks.prior import NetworkPrior
 from pymc_infoplan.plan import Plan
-from pymc_infoplan.planner import Planner, plan_next_action
-from pymc_infoplan.study.rehearsal import Rehearsal
-from pymc_infoplan.study.simulation import simulate
+from pymc_infoplan.planner import Planner, RunRecord, plan_next_action
+from pymc_infoplan.rehearsal.result import Rehearsal
+from pymc_infoplan.rehearsal.simulate import simulate
+from pymc_infoplan.study.predictions import Predictions
 from pymc_infoplan.trees.plot import plot_partition
 from pymc_infoplan.trees.sample import sample_tree
 
 __all__ = [
+    "ActionError",
     "Box",
+    "Decision",
+    "Discrepancy",
+    "FileError",
     "GeneNetwork",
     "InfoplanError",
     "InfoplanWarning",
+    "ModelComparison",
+    "ModelError",
     "NestedEstimator",
     "NetworkPrior",
     "NoActionLeft",
+    "OptionError",
+    "OutcomeError",
     "Plan",
     "Planner",
     "PooledEstimator",
+    "Predictions",
     "Rehearsal",
     "Rows",
+    "RunFailed",
+    "RunRecord",
+    "Simplex",
     "compare_models",
     "grid",
     "plan_next_action",

@@ -1,11 +1,13 @@
 """The library's errors and its warning, and checks on plain arguments."""
 
 import importlib
+import math
 import numbers
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import FrameType, ModuleType
+from typing import TypeGuard
 
 
 class InfoplanError(ValueError):
@@ -36,6 +38,10 @@ class OptionError(InfoplanError):
     """An argument is out of range, or makes no sense beside another."""
 
 
+class NotGaussian(OptionError):
+    """The Gaussian approximation cannot serve. The message is a clause that says why."""
+
+
 class FileError(InfoplanError, OSError):
     """A study or a sheet cannot be read, or cannot be written without losing something."""
 
@@ -44,8 +50,19 @@ class NoActionLeft(InfoplanError):
     """Every candidate is used up or not allowed."""
 
 
+class RunFailed(Exception):
+    """Raised by your `experiment` for a run that gave nothing. `Planner.run` then goes on.
+
+    `reason` and `retry` are passed to `Planner.fail`.
+    """
+
+    def __init__(self, reason: str | None = None, *, retry: bool = False) -> None:
+        super().__init__(*([] if reason is None else [reason]))
+        self.reason, self.retry = reason, retry
+
+
 class InfoplanWarning(UserWarning):
-    """A doubt about a result. The message says what to do."""
+    """A result may be unreliable. The message says what to do."""
 
 
 def warn(message: str) -> None:
@@ -64,19 +81,37 @@ def listed(items: Iterable[object], most: int = 12) -> str:
     return ", ".join(shown[:most]) + rest if shown else "none"
 
 
+def is_number(value: object) -> TypeGuard[float]:
+    """Return whether a value is a real number, and no bool."""
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
 def whole_number(name: str, value: object, low: int, high: int) -> int:
     """Return the argument `name` as an int, if it is one from `low` to `high`."""
-    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not is_integer or not low <= int(str(value)) <= high:
+    if not (is_number(value) and low <= value <= high and value % 1 == 0):
         raise OptionError(f"{name} must be a whole number from {low:,} to {high:,}; got {value!r}.")
-    return int(str(value))
+    return int(value)
 
 
 def fraction(name: str, value: object) -> float:
     """Return the argument `name` as a float, if it is one from 0 to 1."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        raise OptionError(f"{name} must be a number from 0 to 1; got {value!r}.")
+    return number_between(name, value, 0, 1)
+
+
+def positive(name: str, value: object, below: float = math.inf) -> float:
+    """Return the argument `name` as a float, if it is one strictly between 0 and `below`."""
+    if not is_number(value) or not 0 < value < below:
+        expected = "a positive number" if below == math.inf else f"strictly between 0 and {below}"
+        raise OptionError(f"{name} must be {expected}; got {value!r}.")
     return float(value)
+
+
+def name_list(name: str, value: object) -> list[str]:
+    """Return the argument `name` as a list, if it is one name or several."""
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, Sequence) or not names or not all(isinstance(x, str) for x in names):
+        raise OptionError(f"{name} must be a name or a list of names; got {value!r}.")
+    return list(names)
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -88,3 +123,10 @@ def require(module: str, extra: str) -> ModuleType:
             f"This needs {module.partition('.')[0]}. Install it with "
             f"`pip install {module.partition('.')[0]}`, or with this library's extra [{extra}]."
         ) from error
+
+
+def number_between(name: str, value: object, low: float, high: float) -> float:
+    """Return the argument `name` as a float, if it is one from `low` to `high`."""
+    if not is_number(value) or not low <= value <= high:
+        raise OptionError(f"{name} must be a number from {low:g} to {high:g}; got {value!r}.")
+    return float(value)

@@ -1,99 +1,137 @@
 """The planner's answer: what to do next, and how every candidate scored."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from pymc_infoplan.actions.search import Choice
-from pymc_infoplan.errors import OptionError, fraction
-from pymc_infoplan.information.estimate import deviation
-from pymc_infoplan.runs import Run, as_frame, described, plain, stack
-from pymc_infoplan.state import State
-from pymc_infoplan.study import markup
-from pymc_infoplan.study.files import as_path
-from pymc_infoplan.study.plan_plot import plot_plan
-from pymc_infoplan.study.sheet_writing import sheet_text, write_sheet
+from pymc_infoplan.core.files import as_path
+from pymc_infoplan.core.runs import Run, Runs, as_frame, described, measured, plain
+from pymc_infoplan.design.design import Design
+from pymc_infoplan.design.forecast import Forecast
+from pymc_infoplan.design.search import Choice
+from pymc_infoplan.eig.estimate import deviation
+from pymc_infoplan.eig.value.stakes import Valuation
+from pymc_infoplan.errors import OptionError, positive
+from pymc_infoplan.plots import markup
+from pymc_infoplan.plots.design import plot_design
+from pymc_infoplan.plots.scores import plot_plan
+from pymc_infoplan.sheets.replacing import KnownRuns
+from pymc_infoplan.sheets.writing import sheet_text, write_sheet
+from pymc_infoplan.study.edits import PlannedRuns
+from pymc_infoplan.study.study import Study
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class NoValue(OptionError, AttributeError):
+    """Tools that look at every attribute of a plan pass over this."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
-    """The next action or batch, as `Planner.ask` returns it. Information is in nats."""
+    """The next action or batch, from `Planner.ask` or `Planner.evaluate`.
+
+    Information is in nats.
+
+    Examples
+    --------
+    >>> plan = planner.ask()
+    >>> plan.action, plan.label
+    ({'x': 2.0}, 2)
+    >>> plan.scores["mi"].round(1).tolist()
+    [0.0, 0.1, 0.3]
+    """
 
     _choice: Choice
-    _runs: tuple[Run, ...]
-    _labels: tuple[Any, ...]
+    _planned: PlannedRuns
     _outcomes: Mapping[str, tuple[int, ...] | None]
     """The shape of each outcome, or None if no run of this plan measures it."""
-    _known: Mapping[str, Run]
-    _robust: bool
+    _known: KnownRuns
+    _robust: bool | None
+    """Whether the scores are robust means, or None if they are no means of outcomes at all."""
+    _forecast: Forecast
+    _valuation: Valuation | None
     mi: float
-    """The mutual information of the action, or the joint information of the batch."""
+    """The expected information gain (mutual information) of the action, or of the whole batch."""
     se: float
-    """Its Monte Carlo standard error."""
+    """Its standard error. That of a Gaussian figure includes its measured gap to the particles."""
     saturated: bool
     """Whether `mi` is only a lower bound."""
     explored: bool
     """Whether an action was picked at random, because of ``explore``."""
+    method: str
+    """Whichever gave `mi`: ``"particles"``, or ``"gaussian"`` for the Gaussian approximation."""
 
-    @classmethod
-    def _of(cls, choices: Sequence[Choice], state: State) -> "Plan":
-        picks = [choice.estimate.take(np.array([choice.index])) for choice in choices]
-        runs = tuple(
-            Run(state.run_id(x.action, place), x.action, {}, float(x.costs[x.index]))
-            for place, x in enumerate(choices)
-        )
-        problem, outcomes = state.belief.problem, {}
-        for name in problem.outcome_names:
-            measuring = (run.action for run in runs if run.action.get("measure", name) == name)
-            action = next(measuring, None)
-            outcomes[name] = None if action is None else problem.outcome_shape(action, name)
-        return cls(
-            choices[0],
-            runs,
-            tuple(plain(choice.table.labels[choice.index]) for choice in choices),
-            outcomes,
-            state.known,
-            state.belief.settings.estimator.robust,
-            mi=float(sum(pick.mi[0] for pick in picks)),
-            se=float(np.linalg.norm([pick.se[0] for pick in picks])),
-            saturated=any(pick.saturated[0] for pick in picks),
-            explored=any(choice.explored for choice in choices),
-        )
+    @property
+    def _runs(self) -> Runs:
+        return self._planned.runs
 
-    def _only(self, name: str) -> Run:
+    def _check_single(self, name: str) -> None:
         if len(self._runs) > 1:
             raise OptionError(
                 f"This plan is a batch of {len(self._runs)}, so it has no single {name}. "
                 "Use plan.actions."
             )
-        return self._runs[0]
 
     @property
     def action(self) -> dict[str, Any]:
-        """The value of each input. A batch has none."""
-        return {name: plain(value) for name, value in self._only("action").action.items()}
+        """The value of each input, as a new dict. A batch has none.
+
+        Changing a value does not change the plan, which is then refused: tell the dict itself.
+        """
+        self._check_single("action")
+        return self._planned.watched(self._planned.action())
 
     @property
-    def label(self) -> Any:
+    def label(self) -> Hashable:
         """The action's label in the index of `scores`. A batch has none."""
-        self._only("label")
-        return self._labels[0]
+        self._check_single("label")
+        return self._planned.labels[0]
 
     @property
     def actions(self) -> pd.DataFrame:
-        """The actions to carry out, a row each, with their run ids."""
-        table = as_frame(stack([run.action for run in self._runs]))
-        table.insert(0, "run_id", [run.run_id for run in self._runs])
-        return table.set_axis(list(self._labels))
+        """The actions to carry out, a row each, with their run ids. A copy, as `action` is."""
+        return self._planned.watched(self._planned.table())
 
     @property
     def cost(self) -> float:
-        """The total cost of the actions; without costs, their number."""
+        """The total cost of the actions; without costs, their number, or 0 for a `Decision`."""
         return sum(run.cost for run in self._runs)
+
+    def _valued(self) -> Valuation:
+        if self._valuation is None:
+            raise NoValue("A plan has a value only with target=ip.Decision(utility).")
+        return self._valuation
+
+    @property
+    def value(self) -> float:
+        """For a `Decision`, how much the action or the whole batch is expected to raise the best
+        expected utility, beyond what the pending runs will. Its cost is not subtracted."""
+        return float(self._valued().value[0])
+
+    @property
+    def value_se(self) -> float:
+        """The standard error of `value`, which allows for its bias."""
+        return float(self._valued().se[0])
+
+    @property
+    def expected_sd(self) -> pd.Series:
+        """The posterior sd to expect once this plan and the pending runs are told.
+
+        It has an entry for each number of the target or, without one, of the free variables. It is
+        worked out when first asked for.
+        """
+        return self._expected_sd.copy()
+
+    @cached_property
+    def _expected_sd(self) -> pd.Series:
+        return self._forecast.expected_sd()
 
     @property
     def candidates(self) -> pd.DataFrame:
@@ -106,12 +144,21 @@ class Plan:
 
         ``mi`` and ``se`` are its information and standard error, and ``saturated`` marks a lower
         bound. ``utility`` is what was maximised: information per unit cost, raised where it is
-        saturated, and -inf where the candidate may not be chosen. ``p_best`` is the chance that
-        the candidate's utility is the highest.
+        saturated, lowered where it may be noise, and -inf where the candidate may not be chosen.
+        ``p_best`` is the chance that the candidate's utility is the highest.
+
+        For a `Decision`, ``value`` and ``value_se`` are the expected value of sample information
+        and its standard error, ``utility`` is the value less the cost, and ``mi`` concerns which
+        choice is best. Among values that noise could give, the pick is the action that most
+        narrows the differences between the choices.
         """
         choice, estimate = self._choice, self._choice.estimate
         columns = {"mi": estimate.mi, "se": estimate.se, "saturated": estimate.saturated}
         columns |= {"utility": choice.utility, "p_best": choice.p_best}
+        if isinstance(estimate, Valuation):
+            net = np.where(choice.utility > -np.inf, estimate.value - choice.costs, -np.inf)
+            columns |= {"se": estimate.mi_se, "utility": net}
+            columns = {"value": estimate.value, "value_se": estimate.se, **columns}
         return pd.DataFrame(columns, index=choice.table.labels, copy=True)
 
     def deviation_bound(self, epsilon: float) -> pd.Series:
@@ -119,11 +166,22 @@ class Plan:
 
         With probability ``1 - 2 * epsilon``, an estimate is within c of its own expectation. The
         bound leaves out the bias, and is only nominal for weighted or pooled particles.
+
+        Returns
+        -------
+        pandas.Series
+            In nats, with the index of `scores`.
+
+        Examples
+        --------
+        >>> bounds = planner.ask().deviation_bound(0.05)
         """
+        if self._valuation is not None:
+            raise OptionError("The bound is not made for a Decision. Use scores['value_se'].")
+        if self._robust is None:
+            raise OptionError("These scores are Gaussian. For the bound, ask(method='particles').")
         estimate = self._choice.estimate
-        if not 0 < fraction("epsilon", epsilon) < 0.5:
-            raise OptionError(f"epsilon must be between 0 and 0.5; got {epsilon!r}.")
-        needed = 2 + 2 * np.log(1 / epsilon)
+        needed = 2 + 2 * np.log(1 / positive("epsilon", epsilon, below=0.5))
         if estimate.samples.min() <= needed:
             raise OptionError(
                 f"At epsilon={epsilon} the bound needs more than {needed:.1f} outer samples, and "
@@ -149,7 +207,20 @@ class Plan:
             ``","`` writes decimal commas and semicolons, as spreadsheets in much of Europe expect.
         overwrite
             Replace the file even if it holds results that are not told, or is not a run sheet.
+
+        Returns
+        -------
+        str or None
+            The text, if `path` is None.
+
+        Examples
+        --------
+        >>> print(planner.ask().to_csv())  # doctest: +ELLIPSIS
+        run_id,x,y
+        run-...,2.0,
+        <BLANKLINE>
         """
+        self._planned.check()
         shapes = {name: shape for name, shape in self._outcomes.items() if shape is not None}
         text = sheet_text(self._runs, shapes, decimal)
         if path is None:
@@ -157,20 +228,38 @@ class Plan:
         write_sheet(as_path(path), text, list(self._outcomes), self._known, overwrite)
         return None
 
-    def plot(self, *, per_cost: bool = False, ax: Any = None) -> Any:
-        """Draw each candidate's information, and return the Matplotlib axes.
+    def plot(self, *, per_cost: bool = False, ax: "Axes | None" = None) -> "Axes":
+        """Draw each candidate's expected information gain, or a batch's design.
 
         One numeric input gives a curve (one for each label, if there are labels too), two give a
-        map, and anything else gives bars. Error bars are two standard errors. `per_cost` divides
-        by the candidates' costs.
+        map, and anything else gives bars. Error bars are two standard errors. A batch is drawn as
+        its runs, with the number of replicates of each. `per_cost` draws the candidates' scores
+        divided by their costs, for a batch too. For a `Decision` the scores are values, and
+        `per_cost` subtracts the costs.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+            `ax`, or new axes.
+
+        Examples
+        --------
+        >>> ax = planner.ask().plot()
         """
+        if len(self._runs) > 1 and not per_cost:
+            return plot_design(self._runs, self._choice.table.columns, ax)
         return plot_plan(self._choice, self._runs, per_cost, ax)
 
     def _headline(self) -> str:
         amount = f"{'at least ' * self.saturated}{self.mi:.3g} ± {self.se:.2g} nats"
+        amount += " (Gaussian approximation)" * (self.method == "gaussian")
+        if self._valuation is not None:
+            amount = f"worth {self.value:.4g} ± {self.value_se:.2g}"
+            amount += f" at a cost of {self.cost:.4g}" * bool(self.cost)
         if len(self._runs) > 1:
             return f"Plan: a batch of {len(self._runs)}, jointly {amount}"
-        return f"Plan: {described(self.action)}, {amount}{' (picked at random)' * self.explored}"
+        action = described(self._runs[0].action)
+        return f"Plan: {action}, {amount}{' (picked at random)' * self.explored}"
 
     def _leaders(self, count: int = 5) -> pd.DataFrame:
         """Return the best few candidates beside their scores."""
@@ -185,10 +274,61 @@ class Plan:
         leaders = self._leaders()
         caption = f"The best {len(leaders)} of {len(self._choice.utility):,} candidates"
         batch = len(self._runs) > 1
-        tables = {"Runs": self.actions} if batch else {}
+        tables = {"Runs": self._planned.table()} if batch else {}
         tables[caption + ", each on its own" * batch] = leaders
         return markup.summary(self._headline(), tables, "" if batch else self._runs[0].run_id)
 
     def __repr__(self) -> str:
-        table = self.actions if len(self._runs) > 1 else self._leaders()
+        table = self._planned.table() if len(self._runs) > 1 else self._leaders()
         return f"{self._headline()}\n{table.to_string(max_rows=12, float_format='{:.4g}'.format)}"
+
+
+def plan_of(design: Design, study: Study) -> Plan:
+    """Return the plan for a design that was made in a study."""
+    state = study.state
+    runs = tuple(
+        Run(state.run_id(pick.action, place), pick.action, {}, pick.cost)
+        for place, pick in enumerate(design.picks)
+    )
+    schema, outcomes = state.belief.problem.schema, {}
+    for name in schema.outcome_names:
+        action = next((run.action for run in runs if name in measured(run.action, [name])), None)
+        outcomes[name] = None if action is None else schema.outcome_shape(action, name)
+    return Plan(
+        design.singles,
+        PlannedRuns(runs, [plain(pick.label) for pick in design.picks], state.known),
+        outcomes,
+        KnownRuns(state.known, schema),
+        None if design.gaussian_singles else state.belief.settings.estimator.robust,
+        study.forecast(design),
+        design.valuation,
+        mi=design.mi,
+        se=design.se,
+        saturated=design.saturated,
+        explored=any(pick.explored for pick in design.picks),
+        method=design.method,
+    )
+
+
+def may_pay(plan: Plan) -> bool:
+    """Return whether a plan for a decision, or any allowed action, may be worth more than it costs.
+
+    A value that noise could give counts as 0, and a lower bound as the most that it could be.
+    A free run pays whenever it bears on a decision that is still open.
+    """
+    choice, whole = plan._choice, plan._valuation
+    if whole is None or not isinstance(choice.estimate, Valuation):
+        raise OptionError("not_worth_it needs a planner made with target=ip.Decision(utility).")
+
+    def pays(own: Valuation, costs: np.ndarray | float) -> np.ndarray:
+        free = (costs == 0) & (own.promise > 0) & (own.perfect > 0)
+        return np.asarray(free | (own.value * (own.value > own.floor) + own.shortfall > costs))
+
+    others = choice.utility > -np.inf
+    others[choice.index] &= len(plan._runs) > 1  # the plan's own figure is the better one
+    return bool(pays(whole, plan.cost)[0] or pays(choice.estimate, choice.costs)[others].any())
+
+
+def planned_runs(plan: Plan) -> PlannedRuns:
+    """Return a plan's runs as they were planned, whatever became of the copies it handed out."""
+    return plan._planned

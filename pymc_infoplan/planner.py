@@ -1,38 +1,79 @@
-"""The closed loop: ask what to measure, and tell what was found."""
+"""The loop of sequential Bayesian experimental design: ask what to measure, and tell the result.
+
+With the runs so far h, the latents or target z and the outcome y of an action a, `Planner.ask`
+maximises the expected information gain per unit cost (Lindley 1956),
+
+    I(z; y | a, h) / cost(a),
+
+and `Planner.tell` updates the particles that stand for p(z | h), by sequential Monte Carlo.
+
+The work is done in `study/`. A planner holds one immutable `Study`, and swaps it for the next under
+a lock, together with its file. `study_of` and `with_study` are how other modules get at that value.
+"""
 
 import copy
 import os
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
+from numpy.typing import ArrayLike
 
-from pymc_infoplan import alarms, opening
-from pymc_infoplan.actions.box import Box
-from pymc_infoplan.actions.choosing import LARGEST_BATCH, choose
-from pymc_infoplan.actions.rules import Rules, check_single_use, priced
-from pymc_infoplan.actions.tables import Rows, Table
-from pymc_infoplan.compat import as_result
-from pymc_infoplan.errors import NoActionLeft, OptionError, whole_number
-from pymc_infoplan.opening import Recipe
-from pymc_infoplan.plan import Plan
+from pymc_infoplan.core.compat import as_result
+from pymc_infoplan.core.discrepancy import Discrepancy
+from pymc_infoplan.core.files import Files, as_path
+from pymc_infoplan.core.progress import progress
+from pymc_infoplan.core.rows import Rows
+from pymc_infoplan.core.runs import FailedRun, Run, Runs
+from pymc_infoplan.design.batches import MAX_BATCH
+from pymc_infoplan.design.box import Box
+from pymc_infoplan.design.design import Design, Method
+from pymc_infoplan.eig.nested import NestedEstimator
+from pymc_infoplan.eig.pooled import PooledEstimator
+from pymc_infoplan.errors import NoActionLeft, OptionError, RunFailed, listed, warn, whole_number
+from pymc_infoplan.goals.aim import Aim, goal_for, shown_by
+from pymc_infoplan.goals.decision import Decision, decision_table
+from pymc_infoplan.model.rivals import ModelComparison
+from pymc_infoplan.networks.network import GeneNetwork
+from pymc_infoplan.plan import Plan, plan_of, planned_runs
+from pymc_infoplan.plots import markup
+from pymc_infoplan.plots.course import plot_course
+from pymc_infoplan.plots.residuals import plot_residuals
+from pymc_infoplan.posterior import checks, fit
 from pymc_infoplan.problem import Problem, Setup
-from pymc_infoplan.progress import progress
-from pymc_infoplan.runs import Run, history_table
-from pymc_infoplan.state import Purpose, State, seed_from
-from pymc_infoplan.stop import reason_to_stop
-from pymc_infoplan.study import export, loading, markup, orders, revision, saving
-from pymc_infoplan.study.course_plot import plot_course
-from pymc_infoplan.study.files import Files
-from pymc_infoplan.study.fingerprint import probe_runs
-from pymc_infoplan.study.saving import Study
-from pymc_infoplan.study.sheet_runs import sheet_runs
-from pymc_infoplan.telling import MOST_RUNS, NOT_GIVEN, only_new, read_runs
+from pymc_infoplan.sheets.runs import run_columns, sheet_runs
+from pymc_infoplan.storage import loading, saving
+from pymc_infoplan.study import options, pending, to_arviz, undo
+from pymc_infoplan.study.discrepancy import with_bases
+from pymc_infoplan.study.edits import OpenPlans
+from pymc_infoplan.study.evaluation import evaluated
+from pymc_infoplan.study.failures import only_new_failures, read_failures, with_failures
+from pymc_infoplan.study.levels import with_levels
+from pymc_infoplan.study.options import NO_CANDIDATES, Specification
+from pymc_infoplan.study.predict import predictions
+from pymc_infoplan.study.repeats import check_repeats
+from pymc_infoplan.study.state import Purpose, RandomSeed, State, seed_from
+from pymc_infoplan.study.study import Order, Study
+from pymc_infoplan.study.tell import MAX_RUNS, NOT_GIVEN, only_new, priced, read_runs
+from pymc_infoplan.study.untold import attach_measurement
+
+if TYPE_CHECKING:
+    import arviz as az
+
+Model: TypeAlias = pm.Model | ModelComparison | GeneNetwork
+Fit: TypeAlias = "xr.DataTree | az.InferenceData"
+Candidates = Mapping[str, Any] | pd.DataFrame | Rows | Box
+Actions = Candidates | Callable[["Planner"], Candidates]
+PerCandidate = ArrayLike | Callable[[pd.DataFrame, "Planner"], ArrayLike]
+Outcome = ArrayLike | Mapping[str, ArrayLike | None]
+StopFunction = Callable[["Planner", Plan], object]
 
 
 @dataclass(frozen=True)
@@ -40,16 +81,17 @@ class RunRecord:
     """How `Planner.run` ended."""
 
     steps: int
-    """The number of experiments that were carried out."""
+    """The number of experiments that were carried out, failed ones included."""
     reason: str
     """``"steps"``, ``"no action left"``, or the name of the stopping rule."""
 
 
 class Planner:
-    """Choose experiments for a model, one after another, by their mutual information.
+    """Choose experiments for a model, one after another, by expected information gain.
 
     The model is copied, with its data, and is never changed. Its observed data count as they do
-    for `pm.sample`, and each told run adds its log likelihood.
+    for `pm.sample`, and each told run adds its log likelihood. Threads may share a planner: its
+    changes take turns. A copy or a pickle of it has no `path`.
 
     Parameters
     ----------
@@ -67,7 +109,10 @@ class Planner:
         action.
     target
         What to learn about: names of variables or Deterministics, or elements such as
-        ``"effect[north]"``. Default: all latents.
+        ``"effect[north]"``; or `Predictions`. Default: all latents.
+    discrepancy
+        True, or a `Discrepancy` with its settings, if the model is only roughly right. A smooth
+        unknown function of the action is then added to the outcome's location.
     idata
         A fit of this model to start from. It may lack what no data touch, such as a new subject.
     draws, chains
@@ -76,10 +121,10 @@ class Planner:
         Draws the first particles; any function like `pm.sample`. Default: exact draws from the
         prior where there are no data, else `pm.sample`.
     move
-        The kernel after resampling: `pm.NUTS`, `pm.Metropolis`, `pm.Slice`, or a function
+        The rejuvenation kernel: `pm.NUTS`, `pm.Metropolis`, `pm.Slice`, or a function
         ``f(points, *, logp, history, rng)`` of named arrays. Default: chosen from the model.
     resample_below
-        A chain is resampled and moved when its ESS falls below this share of `draws`.
+        A chain is resampled and rejuvenated when its ESS falls below this share of `draws`.
     temper
         Bring each observation in by stages. False is the paper's plain reweighting.
     estimator
@@ -101,118 +146,210 @@ class Planner:
         Show a bar during long work.
     cores
         The number of threads that score candidates. Results do not depend on it.
+
+    Examples
+    --------
+    Which of three inputs teaches most about a slope? The examples of the members go on from this.
+
+    >>> import numpy as np, pymc as pm, pymc_infoplan as ip
+    >>> with pm.Model() as model:
+    ...     x = pm.Data("x", np.zeros(0))
+    ...     y = pm.Normal("y", pm.Normal("slope") * x, observed=np.zeros(0))
+    >>> planner = ip.Planner(model, {"x": [0.5, 1.0, 2.0]}, random_seed=1)
+    >>> plan = planner.ask()
+    >>> plan.action, round(plan.mi, 1)
+    ({'x': 2.0}, 0.8)
+    >>> planner.tell(plan, 1.5)
     """
 
     def __init__(
         self,
-        model: Any,
-        actions: Any,
+        model: Model,
+        actions: Actions,
         *,
-        likelihood: Any = None,
+        likelihood: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
         outcomes: str | Sequence[str] | None = None,
-        target: str | Sequence[str] | None = None,
-        idata: Any = None,
+        target: str | Sequence[str] | Aim | None = None,
+        discrepancy: bool | Discrepancy = False,
+        idata: "Fit | Mapping[str, Fit] | None" = None,
         draws: int = 1000,
         chains: int = 4,
-        sampler: Callable[..., Any] | None = None,
-        move: Any = None,
+        sampler: Callable[..., Fit] | None = None,
+        move: Callable[..., Any] | None = None,
         resample_below: float = 0.5,
         temper: bool = True,
-        estimator: Any = None,
-        cost: Any = None,
-        allowed: Any = None,
+        estimator: PooledEstimator | NestedEstimator | None = None,
+        cost: PerCandidate | None = None,
+        allowed: PerCandidate | None = None,
         repeat: bool = True,
         explore: float = 0.0,
         path: str | os.PathLike[str] | None = None,
-        random_seed: Any = None,
+        random_seed: RandomSeed = None,
         progressbar: bool = True,
         cores: int | None = None,
     ) -> None:
-        settings = opening.read_settings(estimator, resample_below, temper, cores, progressbar)
-        size, seed = opening.read_size(chains, draws), seed_from(random_seed)
-        self._rules = opening.read_rules(cost, allowed, repeat, explore)
-        self._files = Files.for_new_study(path)
-        setup = Setup({}, False, None, likelihood, outcomes, idata, sampler, move, target)
-        settings.estimator._check(size[0], target is not None)
-
-        self._action_names: list[str] | None = None
-        first, function = actions, actions if callable(actions) else None
+        settings = options.read_settings(estimator, resample_below, temper, cores, progressbar)
+        size, seed = options.read_size(chains, draws), seed_from(random_seed)
+        constraints = options.read_constraints(cost, allowed, repeat, explore)
+        self._attach(Files.for_new_study(path))
+        settings.estimator.check(size[0], target is not None)
+        functions: dict[str, Any] = {"likelihood": likelihood, "sampler": sampler, "move": move}
+        setup = Setup({}, outcomes=outcomes, **functions)
+        function = actions if callable(actions) else None
+        rough = options.read_discrepancy(discrepancy)
+        spec = Specification(NO_CANDIDATES, function, constraints, setup, target, rough)
         if function is not None:
             # The function may look at the posterior, before it is known what an action looks like.
-            preview = opening.open_problem(model, replace(setup, preview=True, target=None))
-            self._state = State.started(preview, settings, size, seed)
-            first = function(self)
-        recipe = Recipe(opening.read_candidates(first), function, setup)
-        problem = recipe.wrap(model)
-        settings.estimator._check(size[0], problem.target is not None)
-        self._follow(recipe, problem)
-        state = State.started(problem, settings, size, seed)
-        alarms.check_chains(state.belief)
-        self._advance(state)
+            state = State.started(spec.wrap(model, idata), settings, size, seed)
+            self._study = Study.preview(spec, state)
+            actions = function(self)
+        spec = with_bases(replace(spec, candidates=options.read_candidates(actions)), model)
+        problem = spec.wrap(model, idata)
+        candidates = spec.checked_candidates(problem)
+        goal = goal_for(problem, target, candidates)
+        settings.estimator.check(size[0], not goal.all_latents)
+        self._study = Study(spec, goal, candidates, State.started(problem, settings, size, seed))
+        goal.check(self._state.belief)
+        checks.check_chains(self._state.belief)
+        if target is None:
+            checks.check_untargeted(self._state.belief)
+        self._advance(self._state, self._state)  # the first save
 
-    def _follow(self, recipe: Recipe, problem: Problem) -> None:
-        self._recipe = replace(recipe, setup=replace(recipe.setup, idata=None))
-        self._rows = recipe.candidates if isinstance(recipe.candidates, Rows) else None
-        fixed = opening.checked(problem, recipe.candidates, self._rows)
-        self._actions: Table | Box | Callable[..., Any] = recipe.function or fixed
-        example = opening.example_of(fixed)
-        self._example = example if isinstance(fixed, Table) else problem.check_actions(example)
-        self._action_names = list(example)
-        self._rules.check(fixed)
-        self._probes: tuple[Run, ...] | None = None
+    def _attach(self, files: Files) -> None:
+        """Make the parts that belong to this very object, and to no copy or pickle of it."""
+        self._files, self._lock, self._plans = files, threading.RLock(), OpenPlans()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_files": None, "_lock": None, "_plans": None}
+
+    def __setstate__(self, parts: dict[str, Any]) -> None:
+        vars(self).update(parts)
+        self._attach(Files())
+
+    @property
+    def _state(self) -> State:
+        return self._study.state
 
     @property
     def _problem(self) -> Problem:
-        return self._state.belief.problem
+        return self._study.problem
 
-    def _advance(self, state: State) -> None:
-        """Make `state` the planner's own. Every change goes through here, as its last act."""
-        if self._files.own is not None:
-            self._write(self._files.own, state)
-        self._state = state
+    def _advance(self, before: State, after: State | Study, path: Path | None = None) -> None:
+        """Go from one state to the next, in the planner and in its file, or in neither.
 
-    def _write(self, path: Any, state: State) -> None:
-        if self._probes is None:
-            self._probes = probe_runs(state, self._recipe.candidates)
-        study = Study(state, self._recipe, self._rules, self._probes, self._files.own is not None)
-        self._files = self._files.written(path, saving.encoded(study))
-
-    def _candidates(self, actions: Any = None) -> Table | Box:
-        if actions is None and not callable(self._actions):
-            return self._actions
-        given = self._actions if actions is None else actions
-        candidates = opening.read_candidates(
-            given(self) if callable(given) else given, bool(self._rows)
-        )
-        return opening.checked(self._problem, candidates, self._rows)
-
-    def _bound_rules(self, cost: Any = None, allowed: Any = None) -> Rules:
-        def bound(given: Any, own: Any) -> Any:
-            rule = own if given is None else given
-            return (lambda candidates: rule(candidates, self)) if callable(rule) else rule
-
-        rules = self._rules
-        repeat = rules.repeat and self._rows is None
-        return Rules(bound(cost, rules.cost), bound(allowed, rules.allowed), repeat, rules.explore)
+        Every change ends here, and holds the lock from the time when it read `before`. `path`
+        is a file to write in place of the planner's own.
+        """
+        if self._state is not before or self._study.is_preview:
+            raise OptionError(
+                "The planner was changed by a function that it called in the middle of another "
+                "change, which is given up. Change it outside of actions=, move= and sampler=."
+            )
+        study = after if isinstance(after, Study) else replace(self._study, state=after)
+        own = self._files.own
+        with ExitStack() as rollback:
+            rollback.callback(setattr, self, "_study", self._study)
+            if file := path or own:
+                study = saving.with_probes(study)
+                content = saving.encoded(study, own is not None, whole=path is not None)
+                self._files.write(file, content, rollback)
+            self._study = study
+            rollback.pop_all()
 
     def ask(
-        self, actions: Any = None, *, batch: int = 1, cost: Any = None, allowed: Any = None
+        self,
+        actions: Actions | None = None,
+        *,
+        batch: int = 1,
+        cost: PerCandidate | None = None,
+        allowed: PerCandidate | None = None,
+        per: Mapping[str | tuple[str, ...], int | Mapping[Any, int]] | None = None,
+        shared: str | Sequence[str] | None = None,
+        method: Method | None = None,
+        target: str | Sequence[str] | Aim | None = None,
     ) -> Plan:
         """Return the most informative action, or batch. Nothing changes: asking again agrees.
 
-        `actions`, `cost` and `allowed` replace the planner's own for this call.
-        """
-        state, batch = self._state, whole_number("batch", batch, 1, LARGEST_BATCH)
-        rules = self._bound_rules(cost, allowed)
-        if actions is not None:
-            rules.refuse_arrays(
-                [x for x, given in (("cost", cost), ("allowed", allowed)) if given is None]
-            )
-        candidates, rng = self._candidates(actions), state.rng(Purpose.ASK)
-        choices = choose(state.belief, candidates, rules, state.pending, batch, rng)
-        return Plan._of(choices, state)
+        Parameters
+        ----------
+        actions, cost, allowed, target
+            Replace the planner's own for this call. Functions find the earlier picks of the batch
+            in ``planner.pending``.
+        batch
+            The number of runs, which are chosen for their joint information.
+        per
+            The most runs of the batch for each value of an input, as in ``{"compound": 12}``. A key
+            may be a tuple of inputs, and a limit may be a mapping by value.
+        shared
+            Inputs that have one value for the whole batch. That value is chosen too.
+        method
+            ``"particles"`` or ``"gaussian"``. Default: chosen from the problem.
 
-    def tell(self, action: Any, outcome: Any = NOT_GIVEN, *, run_id: str | None = None) -> None:
+        Returns
+        -------
+        Plan
+            The picks, their expected information gain, and every candidate's score.
+
+        Raises
+        ------
+        NoActionLeft
+            If too few candidates are allowed and unused, or the quotas cannot be met.
+
+        Examples
+        --------
+        >>> planner.ask(cost=[1, 1, 10]).action
+        {'x': 1.0}
+        >>> len(planner.ask(batch=2).actions)
+        2
+        """
+        batch = whole_number("batch", batch, 1, MAX_BATCH)
+        study = self._study.with_target(target)
+        order = Order(actions, batch, cost, allowed, per, shared, method)
+        return self._plan(study.choose(self._view, order), study)
+
+    def evaluate(
+        self, design: Mapping[str, Any] | pd.DataFrame | Plan, *, method: Method | None = None
+    ) -> Plan:
+        """Return a plan for your own design: what it would teach, beyond the pending runs.
+
+        Parameters
+        ----------
+        design
+            A table with a row for each run, on the list of candidates or not; or an earlier plan.
+            The planner's `cost` prices the runs. Its `allowed` and `repeat` do not bind them.
+        method
+            As for `ask`.
+
+        Returns
+        -------
+        Plan
+            It can be committed, written as a sheet and told, as any other.
+
+        Examples
+        --------
+        >>> plan = planner.evaluate({"x": [1.0, 1.0, 3.0]})
+        >>> round(plan.mi, 1), plan.expected_sd.round(2).to_dict()
+        (0.6, {'slope': 0.25})
+        """
+        study = self._study
+        table = planned_runs(design).table() if isinstance(design, Plan) else design
+        return self._plan(evaluated(study, self._view, table, method), study)
+
+    def _view(self, study: Study) -> "Planner":
+        return self if study is self._study else with_study(self, study)
+
+    def _plan(self, design: Design, study: Study) -> Plan:
+        plan = plan_of(design, study)
+        self._plans.add(planned_runs(plan))
+        return plan
+
+    def tell(
+        self,
+        action: Plan | Mapping[str, Any] | pd.Series | pd.DataFrame | str | os.PathLike[str],
+        outcome: Outcome = NOT_GIVEN,
+        *,
+        run_id: str | None = None,
+    ) -> None:
         """Take in what was measured: all of it, or on any error none.
 
         Parameters
@@ -222,67 +359,200 @@ class Planner:
             DataFrame with action and outcome columns, such as another planner's `history`; or the
             path of a CSV or Excel sheet, whose newly filled rows are taken (see `Plan.to_csv`).
         outcome
-            A value, or a mapping by outcome name. For a batch, one for each action.
+            A value, or a mapping by outcome name. For a batch, one for each action. The text
+            ``"failed"``, here or in a table, does what `fail` does.
         run_id
             Names the run, if `action` is a mapping. A run that is told twice counts once.
+
+        Examples
+        --------
+        >>> planner.tell({"x": 0.7}, 0.4, run_id="pilot")
+        >>> planner.history["y"].tolist()
+        [1.5, 0.4]
         """
-        state = self._state
-        if isinstance(action, str | os.PathLike) and outcome is NOT_GIVEN and run_id is None:
-            fixed = isinstance(self._actions, Table)
-            runs = sheet_runs(action, state, self._example, fixed)
-        else:
-            runs = read_runs(self._problem, action, outcome, run_id)
-        if not (runs := only_new(runs, state.belief.history)):
-            return
-        if self._rows is not None:
-            check_single_use(runs, state.belief.history, self._problem.rows())
-        runs = priced(runs, state.pending, self._bound_rules(), self._candidates)
-        self._advance(state.told(runs, action.mi if isinstance(action, Plan) else np.nan))
+        with self._lock:
+            study, is_file = self._study, isinstance(action, str | os.PathLike)
+            if isinstance(action, Plan):
+                runs = read_runs(study.problem.schema, planned_runs(action), outcome, run_id)
+                planned_runs(action).check(study.belief.history)
+                return self._observe(runs, action.mi)
+            if is_file and outcome is NOT_GIVEN and run_id is None:
+                runs = sheet_runs(action, study)
+            else:
+                given = run_columns(action, study) if isinstance(action, pd.DataFrame) else action
+                runs = read_runs(study.problem.schema, given, outcome, run_id)
+            self._plans.check(action, runs, study.belief.history)
+            if study.spec.rows is None and (is_file or isinstance(action, pd.DataFrame)):
+                check_repeats(runs, study.state, is_file)
+            self._observe(runs, np.nan)
+
+    def _observe(self, runs: Runs, mi: float) -> None:
+        """Take in runs that were told or have failed."""
+        failed = only_new_failures(self._state, [x for x in runs if isinstance(x, FailedRun)])
+        runs = only_new([x for x in runs if x.outcome], self._state.belief.history)
+        runs, failed = (priced(runs, self._study, self), priced(failed, self._study, self))
+        study = self._study  # read only now, since a cost function may have changed the planner
+        state, runs = study.state, only_new(runs, study.belief.history)
+        if runs:
+            study.check_rows_unused(runs, study.belief.history)
+            if late := {x.run_id for x in runs} & {x.run_id for x in state.failed}:
+                warn(f"Run {listed(sorted(late))} had failed, yet has an outcome, which counts.")
+            state = state.observe(runs, mi)
+        if runs or failed:
+            self._plans.close([*runs, *failed])
+            self._advance(study.state, with_failures(state, failed))
+
+    def fail(
+        self,
+        run: Plan | Mapping[str, Any] | pd.Series | str,
+        reason: str | None = None,
+        *,
+        retry: bool = False,
+    ) -> None:
+        """Record that a run was tried and gave nothing. It is paid for, and listed in `failed`.
+
+        Parameters
+        ----------
+        run
+            A `Plan`, all of whose runs failed; an action; or the id of a pending run.
+        reason
+            Text for the record.
+        retry
+            Whether the action may be offered again. If not, neither are its neighbours in a `Box`.
+
+        Examples
+        --------
+        >>> other = planner.copy()
+        >>> other.fail(other.ask(), "the rig overheats")
+        >>> other.ask().action
+        {'x': 1.0}
+        """
+        with self._lock:
+            given = planned_runs(run) if isinstance(run, Plan) else run
+            if isinstance(run, Plan):
+                planned_runs(run).check(self._state.paid)
+            self._observe(read_failures(self._state, given, reason, retry), np.nan)
 
     def commit(self, plan: Plan) -> None:
-        """Record that a plan's runs are ordered. `ask` plans around them until they are told."""
-        state = self._state
-        runs = orders.unordered(state, plan)
-        if self._rows is not None:
-            check_single_use(runs, (*state.belief.history, *state.pending), self._problem.rows())
-        if runs:
-            self._advance(orders.ordered(state, [*state.orders, *runs]))
+        """Record that a plan's runs are ordered. `ask` plans around them until they are told.
+
+        Examples
+        --------
+        >>> plan = planner.ask()
+        >>> planner.commit(plan)
+        >>> len(planner.pending)
+        1
+        >>> planner.tell(plan, 1.1)
+        >>> len(planner.pending)
+        0
+        """
+        if not isinstance(plan, Plan):
+            raise OptionError(f"commit got a {type(plan).__name__}; expected a Plan from ask().")
+        with self._lock:
+            state = self._state
+            if runs := pending.uncommitted(state, planned_runs(plan)):
+                self._study.check_rows_unused(runs, (*state.belief.history, *state.pending))
+                self._advance(state, pending.with_orders(state, [*state.orders, *runs]))
 
     def cancel(self, run_id: str) -> None:
-        """Give up a pending run, such as one that failed."""
-        self._advance(orders.cancelled(self._state, run_id))
+        """Give up a pending run, or strike a failed one from the record. It is not paid for.
+
+        Examples
+        --------
+        >>> planner.commit(planner.ask())
+        >>> planner.cancel(planner.pending["run_id"][0])
+        """
+        with self._lock:
+            self._advance(self._state, pending.cancelled(self._state, run_id))
 
     def undo(self) -> pd.DataFrame:
-        """Take back the last `tell`, and return its rows. Committed runs are pending again.
+        """Take back the last `tell`. Committed runs are pending again.
 
-        It can be repeated, and it does not reverse `commit`, `cancel` or `retract`.
+        It can be repeated, and it does not reverse `commit`, `fail`, `cancel` or `retract`.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The rows that have left `history`.
+
+        Examples
+        --------
+        >>> planner.undo()["y"].tolist()
+        [1.5]
         """
-        state, runs = revision.undone(self._state)
-        self._advance(state)
-        return self._table(runs, self._problem.outcome_names)
+        return self._take_back(undo.undone)
 
     def retract(self, run_id: str) -> pd.DataFrame:
-        """Remove one told run, and return its row. The posterior is that of the other runs.
+        """Remove one told run. The posterior is that of the other runs.
 
         These are told again from the first particles, which takes about as long as it did before.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The row that has left `history`.
+
+        Examples
+        --------
+        >>> planner.tell({"x": 1.0}, 0.9, run_id="spilt")
+        >>> planner.retract("spilt")["y"].tolist()
+        [0.9]
         """
-        state, runs = revision.retracted(self._state, run_id)
-        self._advance(state)
-        return self._table(runs, self._problem.outcome_names)
+        return self._take_back(lambda state: undo.retracted(state, run_id))
+
+    def _take_back(self, revise: Callable[[State], tuple[State, Runs]]) -> pd.DataFrame:
+        with self._lock:
+            before = self._state
+            state, runs = revise(before)
+            self._advance(before, state)
+        return self._study.table(runs)
+
+    def add_levels(self, /, **levels: Any) -> None:
+        """Give a dimension of the model new labels, such as the next plate or subject.
+
+        Their latents are drawn from the prior, given the rest, and the evidence stays as it is.
+        The planner's table or `Box` gains candidates for them, like those of the old labels.
+        `undo` does not reverse this, and `load` still takes the model as it first was.
+
+        Parameters
+        ----------
+        **levels
+            New labels, under the name of a dimension or of an input that indexes it. A `pm.Data`
+            along that dimension needs its values for them too, under its own name.
+
+        Examples
+        --------
+        >>> with pm.Model(coords={"plates": ["P1"]}) as assay:
+        ...     plate = pm.Data("plate", np.zeros(0, int))
+        ...     effect = pm.Normal("effect", pm.Normal("typical"), 0.5, dims="plates")
+        ...     y = pm.Normal("y", effect[plate], 0.2, observed=np.zeros(0))
+        >>> study = ip.Planner(assay, {"plate": ["P1"]}, random_seed=1, progressbar=False)
+        >>> study.tell({"plate": "P1"}, 0.4)
+        >>> study.add_levels(plate=["P2"])
+        >>> study.ask().action
+        {'plate': 'P2'}
+        """
+        with self._lock:
+            self._advance(self._state, with_levels(self._study, levels))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the study as one NetCDF file, which `load` resumes and ArviZ opens.
 
         The file is replaced whole or not at all, and only if it is as this planner last wrote or
         loaded it.
+
+        Examples
+        --------
+        >>> planner.save("study.nc")
         """
-        self._write(path, self._state)
+        with self._lock:
+            self._advance(self._state, self._state, as_path(path))
 
     @classmethod
     def load(
         cls,
         path: str | os.PathLike[str],
-        model: Any,
+        model: Model,
         *,
         rebuild: bool = False,
         autosave: bool | None = None,
@@ -303,32 +573,51 @@ class Planner:
         **callables
             The functions that the planner had, which a file cannot hold: any of `likelihood`,
             `sampler`, `move`, `actions`, `cost` and `allowed`. These and `target`, `outcomes`,
-            `progressbar` and `cores` replace what was saved. With `rebuild`, `idata` is a fit of
-            the new model to its own data.
+            `progressbar` and `cores` replace what was saved. With `rebuild`, so does `discrepancy`,
+            and `idata` is a fit of the new model to its own data.
+
+        Returns
+        -------
+        Planner
+            One that goes on as the saved planner would have.
+
+        Examples
+        --------
+        >>> planner.save("slope.nc")
+        >>> ip.Planner.load("slope.nc", model).history["y"].tolist()
+        [1.5]
         """
         content, files = Files.read(path)
-        study = loading.resumed(content, str(path), model, rebuild, callables)
         planner = cls.__new__(cls)
-        planner._rules, planner._state = study.rules, study.state
-        planner._follow(study.recipe, study.state.belief.problem)
-        planner._probes = study.probes
-        follows = study.autosave if autosave is None else opening.flag("autosave", autosave)
-        planner._files = files if follows else replace(files, own=None)
+        planner._attach(files)
+        planner._study, follows = loading.resumed(content, str(path), model, rebuild, callables)
+        if not (follows if autosave is None else options.flag("autosave", autosave)):
+            files.own = None
         return planner
 
     def run(
-        self, experiment: Callable[..., Any], steps: int, *, stop: Callable[..., Any] | None = None
+        self, experiment: Callable[..., Outcome], steps: int, *, stop: StopFunction | None = None
     ) -> RunRecord:
         """Ask, call ``experiment(**action)`` and tell its result, up to `steps` times.
 
         ``stop(planner, plan)`` is called before each experiment, and ends the loop if true; see
-        `pymc_infoplan.stop`. If `experiment` raises, the earlier steps stay.
+        `pymc_infoplan.stop`. If `experiment` raises `RunFailed`, the step is recorded by `fail`,
+        and the loop goes on. After any other error, the earlier steps stay. If a result cannot be
+        told, the error quotes it, and holds it as ``action`` and ``outcome``.
+
+        Returns
+        -------
+        RunRecord
+            How many experiments were carried out, and why the loop ended.
+
+        Examples
+        --------
+        >>> planner.run(lambda x: 0.6 * x, steps=2)
+        RunRecord(steps=2, reason='steps')
         """
-        steps = whole_number("steps", steps, 0, MOST_RUNS)
-        for name, function in (
-            ("experiment", experiment),
-            ("stop", print if stop is None else stop),
-        ):
+        steps = whole_number("steps", steps, 0, MAX_RUNS)
+        functions = {"experiment": experiment} | ({} if stop is None else {"stop": stop})
+        for name, function in functions.items():
             if not callable(function):
                 raise OptionError(f"{name} must be a function; got {function!r}.")
         with progress("Running", steps, self._state.belief.settings.progressbar) as advance:
@@ -339,52 +628,163 @@ class Planner:
                     return RunRecord(step, "no action left")
                 if stop is not None and (reason := reason_to_stop(stop, self, plan)):
                     return RunRecord(step, reason)
-                self.tell(plan, experiment(**plan.action))
+                self._carry_out(plan, experiment)
                 advance(1)
         return RunRecord(steps, "steps")
 
-    def refresh(self) -> None:
-        """Redraw all particles with the sampler, given everything told."""
-        self._advance(self._state.refreshed())
+    def _carry_out(self, plan: Plan, experiment: Callable[..., Outcome]) -> None:
+        """Measure a plan's action and tell the result, or raise an error that holds it."""
+        planned = planned_runs(plan)
+        if edit := planned.edit(planned.runs, self._state.belief.history):
+            warn(f"{edit} run() carries out the action as it was planned.")
+        runs: list[Run] = []
+        try:
+            outcome = experiment(**planned.action())
+        except RunFailed as failure:
+            with self._lock:
+                failed = read_failures(self._state, planned, failure.reason, failure.retry)
+                return self._observe(failed, np.nan)
+        try:
+            with self._lock:
+                state = self._state
+                [run] = read_runs(self._problem.schema, planned, outcome, None)
+                if run.run_id in state.known and state.known[run.run_id].outcome:
+                    # Another thread has carried out the same plan, so this is a replicate.
+                    run = replace(run, run_id=state.run_id(run.action, "replicate"))
+                self._observe(runs := [run], plan.mi)
+        except BaseException as error:
+            told = {(x.run_id, x.content) for x in self._state.belief.history}
+            if not any((run.run_id, run.content) in told for run in runs):
+                attach_measurement(error, planned.action(), outcome)
+            raise
 
-    def copy(self, random_seed: Any = None) -> "Planner":
-        """Return an independent planner without `path`. With no seed it continues identically."""
-        other = copy.copy(self)
-        other._files = Files()
-        if random_seed is not None:
-            other._state = replace(self._state, seed=seed_from(random_seed))
-        return other
+    def refresh(self) -> None:
+        """Redraw all particles with the sampler, given everything told, and estimate the evidence
+        anew. It warns if the evidence cannot be mended.
+
+        Examples
+        --------
+        >>> planner = ip.Planner(model, {"x": [1.0]}, progressbar=False)
+        >>> planner.tell({"x": 1.0}, 0.5)
+        >>> planner.refresh()
+        """
+        with self._lock:
+            self._advance(self._state, self._state.refreshed())
+
+    def copy(self, random_seed: RandomSeed = None) -> "Planner":
+        """Return an independent planner without `path`. With no seed it continues identically.
+
+        Returns
+        -------
+        Planner
+            Changes to either do not reach the other.
+
+        Examples
+        --------
+        >>> other = planner.copy()
+        >>> other.tell({"x": 1.0}, 0.9)
+        >>> len(other.history), len(planner.history)
+        (2, 1)
+        """
+        seed = {} if random_seed is None else {"seed": seed_from(random_seed)}
+        return with_study(self, self._study.with_state(**seed))
 
     def posterior(self, name: str) -> xr.DataArray:
-        """Return equally weighted draws of a variable or Deterministic, (chain, draw, ...)."""
-        return export.posterior(self._state, [name])[name]
+        """Return equally weighted draws of a variable, Deterministic or element, as ``"b[0]"``.
 
-    def to_arviz(self) -> Any:
-        """Return the study as `pm.sample` would: a `DataTree` on PyMC 6, `InferenceData` on 5.
+        Returns
+        -------
+        xarray.DataArray
+            With the dimensions (chain, draw, ...).
+
+        Examples
+        --------
+        >>> round(float(planner.posterior("slope").mean()), 1)
+        0.6
+        """
+        return to_arviz.draws_of(self._state, name)
+
+    def predict(
+        self,
+        actions: Mapping[str, Any] | pd.DataFrame,
+        *,
+        outcome: str | None = None,
+        noise: bool = False,
+    ) -> xr.DataArray:
+        """Return posterior draws of the outcome's mean at some actions.
+
+        Parameters
+        ----------
+        actions
+            A table of actions, on the list of candidates or not.
+        outcome
+            Which outcome, if there are several.
+        noise
+            Draw new outcomes instead of their mean.
+
+        Returns
+        -------
+        xarray.DataArray
+            With the dimensions (chain, draw, candidate, ...). Its draws go with `posterior`'s.
+
+        Examples
+        --------
+        >>> planner.predict({"x": [1.0, 10.0]}).mean(["chain", "draw"]).values.round()
+        array([1., 6.])
+        """
+        return predictions(self._study, actions, outcome, noise)
+
+    def to_arviz(self) -> Fit:
+        """Return the study as `pm.sample` would, for ArviZ.
 
         Told outcomes and actions are ``<name>_told`` in ``observed_data`` and ``constant_data``,
         along the dimension ``run``. The group ``steps`` holds `diagnostics`.
+
+        Returns
+        -------
+        DataTree, or InferenceData on PyMC 5
+            Equally weighted draws of every variable, and the data.
+
+        Examples
+        --------
+        >>> planner.to_arviz().observed_data["y_told"].values
+        array([1.5])
         """
-        return as_result(export.groups(self._state))
+        return as_result(to_arviz.groups(self._state))
 
     def to_model(self) -> pm.Model:
-        """Return a new model that is conditioned on everything told, as ``<outcome>_told``."""
-        return self._problem.to_model(self._state.belief.history)
+        """Return a new model that is conditioned on everything told, as ``<outcome>_told``.
 
-    def _table(self, runs: Sequence[Run], outcome_names: Sequence[str]) -> pd.DataFrame:
-        if self._action_names is None:
-            return _BeforeAnyAction(columns=["run_id"])
-        return history_table(runs, self._action_names, outcome_names)
+        Returns
+        -------
+        pymc.Model
+            Its posterior is the one that the particles stand for.
+
+        Examples
+        --------
+        >>> [rv.name for rv in planner.to_model().observed_RVs]
+        ['y_told']
+        """
+        return self._problem.quantities.to_model(self._state.belief.history)
 
     @property
     def history(self) -> pd.DataFrame:
         """A row for each observation: its ``run_id``, action and outcomes."""
-        return self._table(self._state.belief.history, self._problem.outcome_names)
+        return self._study.table(self._state.belief.history)
 
     @property
     def pending(self) -> pd.DataFrame:
         """A row for each run that is committed and not yet told: its ``run_id`` and action."""
-        return self._table(self._state.pending, ())
+        return self._study.table(self._state.pending, with_outcomes=False)
+
+    @property
+    def failed(self) -> pd.DataFrame:
+        """A row for each failed run: its ``run_id``, action, ``reason`` and ``retry``."""
+        runs = self._state.failed
+        notes = pd.DataFrame(
+            [(x.reason or None, x.retry) for x in runs], columns=["reason", "retry"]
+        )
+        return pd.concat([self._study.table(runs, with_outcomes=False), notes], axis=1)
 
     @property
     def path(self) -> Path | None:
@@ -400,42 +800,108 @@ class Planner:
         many times, with this mean ``acceptance``. ``log_predictive`` is the log density of the
         outcomes given the earlier ones.
         """
-        return export.diagnostics(self._state)
+        return to_arviz.diagnostics(self._state)
 
     @property
     def log_evidence(self) -> float:
         """The log density of all told outcomes, given the model's own data."""
-        return float(sum(step.log_predictive for step in self._state.steps))
+        return self._state.log_evidence
+
+    @property
+    def log_evidence_se(self) -> float:
+        """The standard error of `log_evidence`, from the spread between chains; NaN with one."""
+        return self._state.belief.particles.total_log_evidence_se
 
     @property
     def spent(self) -> float:
-        """The total cost of the told and pending runs; without costs, their number."""
-        return float(sum(run.cost for run in (*self._state.belief.history, *self._state.pending)))
+        """The total cost of the told, pending and failed runs; without costs, their number (or 0
+        under a `Decision`)."""
+        return float(sum(run.cost for run in self._state.paid))
+
+    @property
+    def decision(self) -> pd.DataFrame:
+        """A row for each choice of the planner's `Decision`, given the told runs.
+
+        The choice to make has the highest ``expected_utility``. ``p_best`` is the probability that
+        a choice is the best, and ``expected_loss`` how far it is expected to fall short of the
+        best. The smallest loss is the expected value of perfect information.
+        """
+        study = self._study
+        target = study.spec.target
+        if not isinstance(target, Decision):
+            raise OptionError("decision needs a planner made with target=ip.Decision(utility).")
+        return decision_table(study.belief, target.utility)
 
     @property
     def model_probabilities(self) -> pd.Series:
         """The posterior probability of each model of a comparison."""
-        names = self._problem.strata_names
-        if not names:
-            raise OptionError("Model probabilities need a planner made with ip.compare_models.")
-        masses = self._state.belief.particles.masses
-        return pd.Series(masses, index=pd.Index(names, name="model"), name="probability")
+        return self._by_model(self._state.belief.particles.masses, "probability")
 
-    def plot(self, var_names: str | Sequence[str] | None = None, *, prob: float = 0.94) -> Any:
-        """Draw the study's course, and return an array of Matplotlib axes.
+    @property
+    def model_probabilities_se(self) -> pd.Series:
+        """The standard error of each of `model_probabilities`, from the spread between chains."""
+        return self._by_model(self._state.belief.particles.masses_se, "se")
+
+    def _by_model(self, values: np.ndarray, name: str) -> pd.Series:
+        names = self._problem.quantities.strata
+        if names.empty:
+            raise OptionError("Model probabilities need a planner made with ip.compare_models.")
+        return pd.Series(values, index=names.copy(), name=name)
+
+    def check_fit(self, *, plot: bool = False) -> pd.DataFrame:
+        """Test whether the told runs contradict the model, however they were chosen.
+
+        With `plot`, the residuals are also drawn against each input.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A `p_value` for a trend along each input, and a last one for the noise. They allow for
+            the number of rows. An input that the runs have not varied gets NaN.
+
+        Examples
+        --------
+        >>> for _ in range(8):
+        ...     planner.tell(planner.ask(), 1)
+        >>> planner.check_fit().index[-1]
+        'noise'
+        """
+        state = self._state
+        found = fit.residuals_of(state.belief, fit.THOROUGH, state.rng(Purpose.FIT))
+        table = fit.misfit(found, state.belief.history)
+        if plot:
+            plot_residuals(found, table["p_value"])
+        return table
+
+    def plot(
+        self, var_names: str | Sequence[str] | None = None, *, prob: float = 0.94
+    ) -> np.ndarray:
+        """Draw the study's course.
 
         The panels show the actions taken, central intervals of probability `prob`, and the ESS.
         `var_names` are variables or elements such as ``"effect[north]"``. Default: the first three
         elements of the target, or of all. Past intervals are found by telling the runs again.
+
+        Returns
+        -------
+        numpy.ndarray
+            The Matplotlib axes, from top to bottom.
+
+        Examples
+        --------
+        >>> actions, slope, ess = planner.plot("slope")
         """
-        return plot_course(self._state, var_names, self._recipe.setup.target, prob)
+        return plot_course(self._state, var_names, shown_by(self._study.spec.target), prob)
 
     def _repr_html_(self) -> str:
         tables = {"Told": self.history, "Pending": self.pending}
-        if self._problem.strata_names:
+        if self._state.failed:
+            tables["Failed"] = self.failed
+        if len(self._problem.strata) > 1:
             tables["Models"] = self.model_probabilities.to_frame()
         saved = "Not saved automatically" if self.path is None else f"Saved to {self.path}"
-        return markup.summary(repr(self), tables, f"{saved}. Log evidence {self.log_evidence:.2f}.")
+        evidence = f"Log evidence {self.log_evidence:.2f} ± {self.log_evidence_se:.2f}"
+        return markup.summary(repr(self), tables, f"{saved}. {evidence}.")
 
     def __repr__(self) -> str:
         belief = self._state.belief
@@ -445,22 +911,42 @@ class Planner:
         )
 
 
-class _BeforeAnyAction(pd.DataFrame):
-    """An empty history, for an `actions` function that has yet to say what its columns are."""
-
-    def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, str):
-            return pd.Series(name=key, dtype=float)
-        return pd.DataFrame(columns=key if isinstance(key, list) else self.columns)
-
-    def __getattr__(self, name: str) -> Any:  # type: ignore[misc]
-        return super().__getattr__(name) if name.startswith("_") else self[name]
+def study_of(planner: Planner) -> Study:
+    """Return all that a planner is made of just now. Its later changes do not reach that."""
+    return planner._study
 
 
-def plan_next_action(model: Any, actions: Any, *, batch: int = 1, **options: Any) -> Plan:
+def with_study(planner: Planner, study: Study) -> Planner:
+    """Return a copy of a planner, without `path`, that goes on from another study."""
+    other = copy.copy(planner)
+    other._study = study
+    return other
+
+
+def reason_to_stop(stop: StopFunction, planner: Planner, plan: Plan) -> str:
+    """Call a rule. Return its reason, which is its name unless it gives one, or "" to go on."""
+    verdict = stop(planner, plan)
+    if not verdict:
+        return ""
+    return verdict if isinstance(verdict, str) else getattr(stop, "__name__", "stop")
+
+
+def plan_next_action(model: Model, actions: Actions, *, batch: int = 1, **options: Any) -> Plan:
     """Return the most informative next action for a model, or a batch of them.
 
-    This is ``Planner(model, actions, **options).ask(batch=batch)``.
+    This is ``Planner(model, actions, **options).ask(batch=batch)``. The options `per`, `shared` and
+    `method` go to `ask`.
+
+    Returns
+    -------
+    Plan
+        To go on after the outcome is known, use a `Planner` instead.
+
+    Examples
+    --------
+    >>> ip.plan_next_action(model, {"x": [-3.0, 1.0, 2.0]}, random_seed=1).action
+    {'x': -3.0}
     """
-    whole_number("batch", batch, 1, LARGEST_BATCH)
-    return Planner(model, actions, **options).ask(batch=batch)
+    whole_number("batch", batch, 1, MAX_BATCH)
+    asked = {name: options.pop(name, None) for name in ("per", "shared", "method")}
+    return Planner(model, actions, **options).ask(batch=batch, **asked)

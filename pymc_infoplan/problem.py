@@ -1,14 +1,17 @@
-"""The one seam: all that the planner knows about what is being studied.
+"""All that the planner knows about what is being studied.
 
-A PyMC model, a comparison of models and a gene network are each a `Problem`. A problem holds no
-state of a study. It is handed particles, as rows of a matrix whose columns only it understands,
-and the runs told so far. Shapes below use
+A PyMC model, a comparison of models and a gene network are each a `Problem`, which gives the
+density of particles and what they predict. Its `Schema` says which actions and outcomes are valid,
+and its `Quantities` give the particles the user's names.
+
+A problem holds no state of a study. It is handed particles, as rows of a matrix whose columns only
+it understands, and the runs told so far. Shapes below use
 
     A actions    N particles    D columns of a particle    P populations    Y numbers in an outcome
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
@@ -17,10 +20,20 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_infoplan.errors import OptionError
-from pymc_infoplan.information.predictive import Predictive
-from pymc_infoplan.particles.particles import Particles
-from pymc_infoplan.runs import Columns, Run
+from pymc_infoplan.core.discrepancy import Basis, Discrepancy
+from pymc_infoplan.core.levels import Levels
+from pymc_infoplan.core.rows import Rows
+from pymc_infoplan.core.runs import MEASURE, Columns, Runs
+from pymc_infoplan.eig.predictive import Predictive
+from pymc_infoplan.errors import NotGaussian, OptionError
+from pymc_infoplan.smc.charts import Chart
+from pymc_infoplan.smc.modes import Modes
+from pymc_infoplan.smc.particles import Particles, Size
+from pymc_infoplan.smc.walk import Density
+
+Conditional = Callable[[np.ndarray, Runs, int, np.random.Generator], np.ndarray]
+Extend = Callable[[np.ndarray, np.random.Generator], np.ndarray]
+"""Takes points (N, D) to those of a problem with more levels, whose latents it draws."""
 
 
 @dataclass(frozen=True)
@@ -34,13 +47,20 @@ class Setup:
     """Some candidates, not yet checked, which show the names and shapes of an action."""
     preview: bool = False
     """Actions are a function that has yet to see the planner: there is no example."""
-    rows: Any = None
+    rows: Rows | None = None
     likelihood: Callable[..., Any] | None = None
     outcomes: str | Sequence[str] | None = None
     idata: Any = None
     sampler: Any = None
     move: Any = None
-    target: str | Sequence[str] | None = None
+    targeted: bool = False
+    """Whether a target is given, which may be a row's own latent."""
+    ignored: tuple[str, ...] = ()
+    """Inputs that only rival models use."""
+    levels: tuple[Levels, ...] = ()
+    """What `Planner.add_levels` has added to the model, call by call."""
+    bases: tuple[Basis, ...] = ()
+    """The discrepancies to add, as `Problem.bases` found them."""
 
     def refuse(self, subject: str, *names: str) -> None:
         """Raise if any of these options was given, since they make no sense for `subject`."""
@@ -58,42 +78,75 @@ class Target:
     """Points (N, D) to the target's values (N, T)."""
     discrete: bool = False
     """Whether each distinct row of values is a category of its own."""
-    hold: Callable[[np.ndarray, Sequence[Run], int, np.random.Generator], np.ndarray] | None = None
-    """``hold(points, history, count, rng)`` takes equally weighted points (N, D) and returns
+    sample_conditional: Conditional | None = None
+    """``f(points, history, count, rng)`` takes equally weighted points (N, D) and returns
     (P, count, D): for P of them, posterior draws that share its value of the target."""
+    resolution: float = np.inf
+    """The nats past which a score from those draws is too low, as they share it only roughly."""
 
 
-class Problem(ABC):
-    """The density of particles, and the outcomes that they predict."""
+@dataclass(frozen=True)
+class Space:
+    """The posterior of one stratum, as a density that can be searched and integrated."""
+
+    columns: slice
+    """Where its numbers lie in a particle."""
+    size: int
+    density: Density
+    log_likelihood: Callable[[np.ndarray], np.ndarray]
+    """Points (N, size) to the part of the log density that told runs give, (N,)."""
+    find_modes: Callable[[np.ndarray, np.random.Generator], Modes]
+    """Searches from some given points (N, size), and from fresh ones."""
+    is_prior: bool
+    """Whether the density before any run is a prior, with no data or constraints."""
+    canonical: Callable[[np.ndarray], np.ndarray]
+    """Points (..., size) to the form that has density: angles within one turn."""
+
+
+@dataclass(frozen=True)
+class Effects:
+    """The K Normal effects of a model's hierarchies, with their priors once non-centred."""
+
+    columns: np.ndarray
+    mean: np.ndarray
+    sd: np.ndarray
+    log_spreads: Callable[[np.ndarray], np.ndarray]
+    """Points (N, D) to the logs (N, K) of what the effects are multiplied by."""
+
+
+@dataclass(frozen=True)
+class Smooth:
+    """What a Gaussian approximation needs of a posterior, beside its particles."""
+
+    density: Density
+    measured: Sequence[Mapping[str, Any]]
+    """The actions whose outcomes it holds, as far as they are known."""
+    non_centred: Chart | None
+    """The coordinates in which its centred hierarchies are not."""
+    effects: Effects | None
+
+
+@dataclass(frozen=True)
+class Process:
+    """New outcomes that are jointly Normal given a particle, as in a Gaussian process."""
+
+    moments: Callable[[np.ndarray, Sequence[Columns]], Iterator[tuple[np.ndarray, np.ndarray]]]
+    """Takes points and tables of A actions in all. For n points at a time, it yields the outcomes'
+    mean (n, A) and covariance (n, A, A)."""
+    noise: Callable[[np.ndarray, Columns], np.ndarray]
+    """Takes points and actions, and gives the variance (N, A) that two replicates do not share."""
+
+
+class Schema(ABC):
+    """Which actions and outcomes are valid."""
 
     outcome_names: tuple[str, ...]
 
-    optional_inputs: tuple[str, ...] = ("measure",)
+    optional_inputs: tuple[str, ...] = (MEASURE,)
     """Names that an action may have although the planner's candidates lack them."""
-
-    discrete: bool = False
-    """Whether independent draws can be equal. If not, equal particles are taken for copies."""
-
-    chain_tolerance: float = 0.15
-    """The variance between chains' means that is accepted, as a share of that within chains."""
-
-    chain_remedy: str = (
-        "Call refresh(), or use more draws; for a posterior with several modes, use "
-        "sampler=ip.sample_tree."
-    )
-
-    strata: np.ndarray = np.zeros(1)
-    """Log prior masses of parts of the space that each keep their own particles in every chain."""
-
-    strata_names: tuple[str, ...] = ()
-
-    target: Target | None = None
 
     coords: Mapping[str, pd.Index] = MappingProxyType({})
     """The labels of the model's dimensions, in the order in which its arrays hold them."""
-
-    memoryless: bool = False
-    """Whether `predict` ignores the history, so that its result serves until particles move."""
 
     @abstractmethod
     def check_actions(self, actions: Columns) -> Columns:
@@ -105,30 +158,141 @@ class Problem(ABC):
     ) -> dict[str, np.ndarray]:
         """Validate what was measured for one checked action. Blanks are already left out."""
 
+    def outcome_shape(self, action: Mapping[str, Any], name: str) -> tuple[int, ...]:
+        """Return the shape of one outcome of a checked action."""
+        return ()
+
+    def censoring_limits(self, action: Mapping[str, Any], name: str) -> np.ndarray | None:
+        """Return an outcome's lower and upper limits (2, ...) at a checked action, if any."""
+        return None
+
+    def labels_of(self, name: str) -> Sequence[Any]:
+        """Return every label that an input takes, as checked actions hold it; none for a number."""
+        return self.outcome_names if name == MEASURE else ()
+
+    def rows(self) -> Columns:
+        """Return the candidates that `ip.Rows` stands for."""
+        raise OptionError("ip.Rows needs a planner that was made with it.")
+
+    def read_levels(self, given: Mapping[str, Any]) -> Levels:
+        """Validate the arguments of `Planner.add_levels`."""
+        raise OptionError("add_levels needs a planner for a PyMC model, or for rival ones.")
+
+
+class Quantities(ABC):
+    """Particles as the named quantities that users see, and back."""
+
+    strata: pd.Index = pd.Index([])
+    """The strata's labels, if there are several, named for the variable that holds them."""
+
+    deterministics: Sequence[str] = ()
+    """The variables that can be computed again from the others."""
+
+    @abstractmethod
+    def target(self, names: str | Sequence[str] | None) -> Target | None:
+        """Return the target that ``target=names`` means, or None if that is the whole particle."""
+
+    @abstractmethod
+    def variables(
+        self,
+        points: np.ndarray,
+        history: Runs,
+        names: Sequence[str] | None,
+        rng: np.random.Generator,
+    ) -> xr.Dataset:
+        """Return the named quantities, or all, along a first dimension `labels.SAMPLE`."""
+
+    @abstractmethod
+    def data(self) -> tuple[xr.Dataset, xr.Dataset]:
+        """Return the observed and the constant data that the problem came with."""
+
+    def elements(
+        self, names: str | Sequence[str] | None
+    ) -> tuple[list[str], Callable[[np.ndarray], np.ndarray]]:
+        """Return a label for each number of a target, and a function from points to them."""
+        raise OptionError(
+            "expected_sd needs a planner that wraps one PyMC model, or rival models with a target "
+            "that they share. To see how sure a study would make you, use ip.simulate."
+        )
+
+    def choices(self, name: str) -> tuple[pd.Index, Callable[[np.ndarray], np.ndarray]]:
+        """Return the K choices along a utility's axis, and a function from points to (N, K)."""
+        raise OptionError(
+            "ip.Decision needs a PyMC model, or rival ones, with a variable for the utility. A "
+            "gene network has none."
+        )
+
+    def sample(self, particles: Particles, rng: np.random.Generator) -> np.ndarray:
+        """Return equally weighted points (chains, draws, D), for `variables` to read."""
+        return particles.resampled(rng)
+
+    def monitored(self, points: np.ndarray) -> dict[str, np.ndarray]:
+        """Return quantities on which chains must agree, by name, each (N, ...)."""
+        return {}
+
+    def points_at(self, values: Sequence[Mapping[str, Any]]) -> np.ndarray:
+        """Return the points (N, D) at which the latents have these named values."""
+        raise OptionError(
+            "Outcomes can be simulated from named values only for one PyMC model. Pass "
+            "experiment= too, or leave truth out; a comparison also takes {'model': name}."
+        )
+
+    def to_model(self, history: Runs) -> Any:
+        """Return a `pm.Model` conditioned on the history."""
+        raise OptionError("to_model() needs a planner that wraps one PyMC model.")
+
+
+class Problem(ABC):
+    """The density of particles, and the outcomes that they predict.
+
+    A study calls `start` once. For each `ask` it calls `predict`. For each `tell` it calls
+    `log_likelihood`, then `move` whenever the weights have grown uneven, and last `spaces` and
+    `warnings` to check the result.
+    """
+
+    schema: Schema
+    quantities: Quantities
+
+    discrete: bool = False
+    """Whether independent draws can be equal. If not, equal particles are taken for copies."""
+
+    memoryless: bool = False
+    """Whether `predict` ignores the history, so that its result serves until particles move."""
+
+    strata: np.ndarray = np.zeros(1)
+    """Log prior masses of parts of the space that each keep their own particles in every chain."""
+
+    tuning: tuple[int, ...] = ()
+    """Integers that `start` settles, and that a resumed study sets in its place."""
+
+    observations: int = 0
+    """How many numbers of data the problem came with."""
+
+    chain_tolerance: float = 0.15
+    """The variance between chains' means that is accepted, as a share of that within chains."""
+
+    chain_remedy: str = (
+        "Call refresh(), or use more draws; for a posterior with several modes, use "
+        "sampler=ip.sample_tree."
+    )
+
     @abstractmethod
     def draw(
-        self,
-        history: Sequence[Run],
-        chains: int,
-        draws: int,
-        rng: np.random.Generator,
-        progressbar: bool,
+        self, history: Runs, size: Size, rng: np.random.Generator, progressbar: bool
     ) -> np.ndarray:
         """Return fresh, equally weighted posterior points, (chains * strata, draws, D)."""
 
     @abstractmethod
-    def log_likelihood(
-        self, points: np.ndarray, runs: Sequence[Run], history: Sequence[Run]
-    ) -> np.ndarray:
+    def log_likelihood(self, points: np.ndarray, runs: Runs, history: Runs) -> np.ndarray:
         """Return log p(outcomes of `runs` | point, history), (N,). NaN marks a failed point."""
 
     @abstractmethod
     def move(
         self,
         points: np.ndarray,
-        history: Sequence[Run],
-        runs: Sequence[Run],
-        power: np.ndarray,
+        history: Runs,
+        runs: Runs,
+        beta: np.ndarray,
         rng: np.random.Generator,
     ) -> tuple[np.ndarray, float]:
         """Decorrelate equally weighted populations (P, N, D); also return the acceptance rate.
@@ -138,84 +302,77 @@ class Problem(ABC):
         """
 
     @abstractmethod
-    def predict(self, points: np.ndarray, history: Sequence[Run], actions: Columns) -> Predictive:
+    def predict(
+        self, points: np.ndarray, history: Runs, actions: Columns, whole: bool = False
+    ) -> Predictive:
         """Return what points (N, D) predict for a block of checked actions.
 
         The actions agree in their column `measure`, if they have one. Threads call this at once.
+        With `whole`, the result is true to every column, even one that scores integrate out.
         """
 
     @abstractmethod
-    def variables(
-        self,
-        points: np.ndarray,
-        history: Sequence[Run],
-        names: Sequence[str] | None,
-        rng: np.random.Generator,
-    ) -> xr.Dataset:
-        """Return the named quantities, or all, along a first dimension "sample" of length N."""
+    def log_prior(self, points: np.ndarray) -> np.ndarray:
+        """Return each point's log density before any run, (N,), up to a constant.
 
-    @abstractmethod
-    def data(self) -> tuple[xr.Dataset, xr.Dataset]:
-        """Return the observed and the constant data that the problem came with."""
+        A saved study records it, so it should change whenever the problem does.
+        """
 
-    @abstractmethod
-    def fingerprint(self, points: np.ndarray) -> np.ndarray:
-        """Return each point's log density before any run, (N,), to notice a changed problem."""
-
-    def start(
-        self, chains: int, draws: int, rng: np.random.Generator, progressbar: bool
-    ) -> np.ndarray:
+    def start(self, size: Size, rng: np.random.Generator, progressbar: bool) -> np.ndarray:
         """Return the first points of a study."""
-        return self.draw((), chains, draws, rng, progressbar)
+        return self.draw((), size, rng, progressbar)
 
-    def realise(self, points: np.ndarray, history: Sequence[Run], actions: Columns) -> Predictive:
-        """Like `predict`, but true to every column, even one that scores integrate out."""
-        return self.predict(points, history, actions)
+    def with_levels(self, levels: Levels, history: Runs) -> tuple["Problem", Extend]:
+        """Return the problem with levels that its schema has read. `history` keeps its density."""
+        raise NotImplementedError
 
-    def doubts(self, points: np.ndarray, runs: Sequence[Run]) -> list[str]:
-        """Return warnings about runs just told, given some posterior points (N, D)."""
-        return []
+    def bases(
+        self, settings: Discrepancy, inputs: Columns, weights: np.ndarray, others: Columns
+    ) -> tuple[Basis, ...]:
+        """Return discrepancies that the model cannot express over weighted `inputs`.
 
-    def sample(self, particles: Particles, rng: np.random.Generator) -> np.ndarray:
-        """Return equally weighted points (chains, draws, D), for `variables` to read."""
-        return particles.resampled(rng)
-
-    def tuning(self) -> np.ndarray:
-        """Return the integers that `start` settled, which a resumed study must restore."""
-        return np.zeros(0, dtype=int)
-
-    def set_tuning(self, tuning: np.ndarray) -> None:  # noqa: B027
-        """Restore what `tuning` returned, in place of `start`."""
-
-    def outcome_shape(self, action: Mapping[str, Any], name: str) -> tuple[int, ...]:
-        """Return the shape of one outcome of a checked action."""
-        return ()
-
-    def rows(self) -> Columns:
-        """Return the candidates that `ip.Rows` stands for."""
-        raise OptionError("ip.Rows needs a planner that was made with it.")
-
-    def monitored(self, points: np.ndarray) -> dict[str, np.ndarray]:
-        """Return quantities on which chains must agree, by name, each (N, ...)."""
-        return {}
-
-    def log_prior(self, points: np.ndarray) -> np.ndarray | str:
-        """Return the normalised log density before any run, (N,), or the reason for having none.
-
-        The density is with respect to the columns of the points, which must be unbounded reals.
+        They must also serve at the actions `others`.
         """
-        return "the latents have no density over the real numbers"
-
-    def points_at(self, values: Sequence[Mapping[str, Any]]) -> np.ndarray:
-        """Return the points (N, D) at which the latents have these named values."""
         raise OptionError(
-            "Outcomes can be simulated from named values only for one PyMC model. Pass "
-            "experiment= too, or leave truth out; a comparison also takes {'model': name}."
+            "discrepancy= needs a planner for one PyMC model. In a comparison, add a more flexible "
+            "rival instead; a gene network has options of its own."
         )
 
-    def to_model(self, history: Sequence[Run]) -> Any:
-        """Return a `pm.Model` conditioned on the history."""
-        raise OptionError("to_model() needs a planner that wraps one PyMC model.")
+    def check_reach(self, actions: Columns) -> None:
+        """Warn of checked actions at which predictions are surer than they should be."""
+        return
+
+    def check_predicts(self, user: str) -> None:
+        """Raise unless new outcomes are independent given a particle, or else a `process`."""
+        if not self.memoryless:
+            raise OptionError(
+                f"{user} cannot be used with a gene network, or with rival models whose rows "
+                "depend on each other."
+            )
+
+    def process(self, history: Runs) -> Process | None:
+        """Return the joint distribution of new outcomes, if they depend on each other."""
+        return None
+
+    def for_target(self) -> "Problem":
+        """Return the problem as it would be had `Setup.targeted` been true."""
+        return self
+
+    def fewest(self, history: Runs) -> int | None:
+        """Return how few particles will do midway through an update to these runs; None for all."""
+        return None
+
+    def spaces(self, history: Runs) -> list[Space]:
+        """Return each stratum's posterior, if points are numbers with a density."""
+        return []
+
+    def smooth(self, history: Runs) -> Smooth:
+        """Return the posterior as a smooth density, or raise `NotGaussian`."""
+        raise NotGaussian("rival models and networks are discrete")
+
+    def warnings(self, points: np.ndarray, runs: Runs) -> list[str]:
+        """Return warnings about runs just told, given some posterior points (N, D)."""
+        return []
 
 
 class ProblemSource(ABC):
@@ -224,3 +381,8 @@ class ProblemSource(ABC):
     @abstractmethod
     def _problem(self, setup: Setup) -> Problem:
         """Return the problem for one planner. Later changes to this object do not reach it."""
+
+
+def problem_of(source: ProblemSource, setup: Setup) -> Problem:
+    """Return the problem that such an object poses."""
+    return source._problem(setup)

@@ -1,52 +1,57 @@
-"""Ready rules for ending `Planner.run`.
+"""Stopping rules for ending `Planner.run`.
 
 A rule is any function ``stop(planner, plan)``, which is called after each `ask` and before its
 experiment. These combine: ``a | b`` stops when either holds, and ``a & b`` when both do.
 """
 
-import numbers
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pymc_infoplan.errors import OptionError, fraction
-from pymc_infoplan.plan import Plan
+from pymc_infoplan.errors import OptionError, fraction, positive
+from pymc_infoplan.plan import Plan, may_pay
+from pymc_infoplan.planner import Planner, StopFunction, reason_to_stop, study_of
 
-if TYPE_CHECKING:
-    from pymc_infoplan.planner import Planner
-
-__all__ = ["budget", "information", "model_probability", "precision"]
-
-
-def reason_to_stop(stop: Callable[..., Any], planner: "Planner", plan: Plan) -> str:
-    """Call a rule. Return its reason, which is its name unless it gives one, or "" to go on."""
-    verdict = stop(planner, plan)
-    if not verdict:
-        return ""
-    return verdict if isinstance(verdict, str) else getattr(stop, "__name__", "stop")
+__all__ = [
+    "Rule",
+    "budget",
+    "information",
+    "model_probability",
+    "not_worth_it",
+    "precision",
+    "probability",
+]
 
 
 @dataclass(frozen=True)
-class _Rule:
-    """Returns the reason to stop, or ""."""
+class Rule:
+    """A stopping rule that combines with ``|`` and ``&``, as this module's functions return it.
 
-    test: Callable[["Planner", Plan], Any]
+    Called as ``rule(planner, plan)``, it returns the reason to stop, or ``""`` to go on. The other
+    side of ``|`` or ``&`` may be any such function.
 
-    def __call__(self, planner: "Planner", plan: Plan) -> str:
-        return reason_to_stop(self.test, planner, plan)
+    Examples
+    --------
+    >>> rule = ip.stop.budget(3) | ip.stop.precision("slope", sd=0.01)
+    >>> planner.run(lambda x: 0.6 * x, steps=10, stop=rule)
+    RunRecord(steps=2, reason='budget')
+    """
 
-    def __or__(self, other: Callable[..., Any]) -> "_Rule":
-        return _Rule(lambda *state: self(*state) or reason_to_stop(other, *state))
+    _test: StopFunction
 
-    def __and__(self, other: Callable[..., Any]) -> "_Rule":
-        def both(planner: "Planner", plan: Plan) -> str:
+    def __call__(self, planner: Planner, plan: Plan) -> str:
+        return reason_to_stop(self._test, planner, plan)
+
+    def __or__(self, other: StopFunction) -> "Rule":
+        return Rule(lambda *state: self(*state) or reason_to_stop(other, *state))
+
+    def __and__(self, other: StopFunction) -> "Rule":
+        def both(planner: Planner, plan: Plan) -> str:
             first = self(planner, plan)
             second = first and reason_to_stop(other, planner, plan)
             return second and f"{first} and {second}"
 
-        return _Rule(both)
+        return Rule(both)
 
     __ror__, __rand__ = __or__, __and__
 
@@ -54,35 +59,35 @@ class _Rule:
         raise OptionError("Combine stopping rules with | and &, not with `or` and `and`.")
 
 
-def _positive(name: str, value: Any) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Real)
-        or not 0 < float(value) < np.inf
-    ):
-        raise OptionError(f"{name} must be a positive number; got {value!r}.")
-    return float(value)
-
-
 def precision(
     name: str, *, sd: float | None = None, width: float | None = None, prob: float = 0.9
-) -> _Rule:
+) -> Rule:
     """Stop once every element of a variable is known well enough.
 
     Parameters
     ----------
     name
-        A variable or Deterministic.
+        A variable, a Deterministic or an element, such as ``"effect[north]"``.
     sd, width
         Give one: the largest posterior standard deviation, or the largest width of the central
         interval that holds `prob` of the posterior.
+
+    Returns
+    -------
+    Rule
+        Its reason is ``"precision"``.
+
+    Examples
+    --------
+    >>> planner.run(lambda x: 0.6 * x, steps=10, stop=ip.stop.precision("slope", sd=0.3))
+    RunRecord(steps=2, reason='precision')
     """
     if (sd is None) == (width is None):
         raise OptionError("precision needs exactly one of sd= and width=.")
-    limit = _positive("width", width) if sd is None else _positive("sd", sd)
+    limit = positive("width", width) if sd is None else positive("sd", sd)
     tail = (1 - fraction("prob", prob)) / 2
 
-    def test(planner: "Planner", plan: Plan) -> str:
+    def test(planner: Planner, plan: Plan) -> str:
         draws = planner.posterior(name).to_numpy().astype(float)
         if sd is None:
             spread = np.ptp(np.quantile(draws, [tail, 1 - tail], axis=(0, 1)), axis=0)
@@ -90,25 +95,114 @@ def precision(
             spread = draws.std(axis=(0, 1))
         return "precision" if np.max(spread) <= limit else ""
 
-    return _Rule(test)
+    return Rule(test)
 
 
-def information(below: float) -> _Rule:
-    """Stop once no allowed action offers `below` nats per unit cost."""
-    limit = _positive("below", below)
-    return _Rule(
-        lambda planner, plan: "information" if plan.scores["utility"].max() < limit else ""
-    )
+def information(below: float) -> Rule:
+    """Stop once no allowed action offers `below` nats per unit cost.
+
+    Under a `Decision`, these are nats about which choice is best, for each run whatever its cost.
+
+    Returns
+    -------
+    Rule
+        Its reason is ``"information"``.
+
+    Examples
+    --------
+    >>> planner.run(lambda x: 0.6 * x, steps=10, stop=ip.stop.information(below=0.24))
+    RunRecord(steps=1, reason='information')
+    """
+    limit = positive("below", below)
+
+    def test(planner: Planner, plan: Plan) -> str:
+        scores = plan.scores
+        allowed = scores[scores["utility"] > -np.inf]
+        return (
+            "information" if allowed["mi" if "value" in scores else "utility"].max() < limit else ""
+        )
+
+    return Rule(test)
 
 
-def budget(total: float) -> _Rule:
+def not_worth_it() -> Rule:
+    """Stop once no allowed action's value for the planner's `Decision` covers its cost.
+
+    The rule looks one plan ahead, so it stops early where small runs would pay only together: see
+    `Plan.value`. Free actions are taken for as long as they bear on a decision that is still open.
+
+    Returns
+    -------
+    Rule
+        Its reason is ``"not_worth_it"``.
+
+    Examples
+    --------
+    >>> rule = ip.stop.not_worth_it() | ip.stop.budget(5000)
+    """
+    return Rule(lambda planner, plan: "" if may_pay(plan) else "not_worth_it")
+
+
+def probability(name: str, above: float) -> Rule:
+    """Stop once one value of a discrete variable has at least this posterior probability.
+
+    Parameters
+    ----------
+    name
+        A variable or Deterministic of whole numbers or booleans. The value of an array is all its
+        elements together.
+    above
+        The probability.
+
+    Returns
+    -------
+    Rule
+        Its reason is ``"probability"``.
+
+    Examples
+    --------
+    >>> rule = ip.stop.probability("best_arm", above=0.95)
+    """
+    if not isinstance(name, str):
+        raise OptionError(f"probability needs the name of a discrete variable; got {name!r}.")
+    limit = fraction("above", above)
+
+    def test(planner: Planner, plan: Plan) -> str:
+        draws = planner.posterior(name).to_numpy()
+        if draws.dtype.kind == "f" and not np.all(draws % 1 == 0):
+            raise OptionError(
+                f"{name!r} is not discrete, or is NaN. Name a Deterministic such as "
+                "`effect > 0` or `effect.argmax()`, or use ip.stop.precision."
+            )
+        rows = draws.reshape(draws.shape[0] * draws.shape[1], -1)
+        counts = np.unique(rows, axis=0, return_counts=True)[1]
+        return "probability" if counts.max() / len(rows) >= limit else ""
+
+    return Rule(test)
+
+
+def budget(total: float) -> Rule:
     """Stop before an action that would take the study's whole cost past `total`.
 
-    Every told and pending run counts. Without ``cost``, each run costs 1.
-    """
-    limit = _positive("total", total) * (1 + 1e-12)
+    Every told, pending and failed run counts. Without ``cost``, each run counts as 1.
 
-    def test(planner: "Planner", plan: Plan) -> str:
+    Returns
+    -------
+    Rule
+        Its reason is ``"budget"``.
+
+    Examples
+    --------
+    >>> planner.run(lambda x: 0.6 * x, steps=10, stop=ip.stop.budget(4))
+    RunRecord(steps=3, reason='budget')
+    """
+    limit = positive("total", total) * (1 + 1e-12)
+
+    def test(planner: Planner, plan: Plan) -> str:
+        study = study_of(planner)
+        if study.spec.constraints.cost is None and not study.constraints(planner).default_cost:
+            runs = len(study.state.paid) + len(plan.actions)
+            return "budget" if runs > limit else ""
         if np.isnan(planner.spent):
             raise OptionError(
                 "A told action is not among the candidates, so its cost is unknown. "
@@ -116,14 +210,28 @@ def budget(total: float) -> _Rule:
             )
         return "budget" if planner.spent + plan.cost > limit else ""
 
-    return _Rule(test)
+    return Rule(test)
 
 
-def model_probability(above: float) -> _Rule:
-    """Stop once one model of a comparison has at least this posterior probability."""
+def model_probability(above: float) -> Rule:
+    """Stop once one model of a comparison has at least this posterior probability.
+
+    Its odds against each rival are first lowered by two of their Monte Carlo standard errors.
+
+    Returns
+    -------
+    Rule
+        Its reason is ``"model_probability"``.
+
+    Examples
+    --------
+    >>> rule = ip.stop.model_probability(above=0.99) | ip.stop.budget(50)
+    """
     limit = fraction("above", above)
-    return _Rule(
-        lambda planner, plan: (
-            "model_probability" if planner.model_probabilities.max() >= limit else ""
-        )
-    )
+
+    def test(planner: Planner, plan: Plan) -> str:
+        best = planner.model_probabilities.to_numpy().argmax()
+        least = study_of(planner).belief.particles.least_masses[best]
+        return "model_probability" if least >= limit else ""
+
+    return Rule(test)

@@ -7,7 +7,7 @@ from pytensor.compile import Mode
 from scipy import special
 
 import pymc_infoplan as ip
-from pymc_infoplan.compat import as_result
+from pymc_infoplan.core.compat import as_result
 
 
 def planner(model, actions, **options):

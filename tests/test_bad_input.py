@@ -6,7 +6,7 @@ import pymc as pm
 import pytest
 
 import pymc_infoplan as ip
-from pymc_infoplan.particles import tempering
+from pymc_infoplan.smc import tempering
 from tests.helpers import fit, line_model, planner
 
 
@@ -65,6 +65,20 @@ def test_bad_tell(start, arguments, message):
     with pytest.raises(ip.InfoplanError, match=message):
         study.tell(*arguments)
     assert snapshot(study) == snapshot(start)
+
+
+@pytest.mark.parametrize(
+    "misuse", [lambda x: x.ask(), lambda x: x.tell({"x": 1.0}, 0.5), lambda x: x.save("study.nc")]
+)
+def test_an_actions_function_cannot_use_the_planner_that_waits_for_it(
+    misuse, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("b") * pm.Data("x", np.zeros(0)), observed=np.zeros(0))
+    with pytest.raises(ip.InfoplanError, match="action"):
+        ip.Planner(model, misuse)
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_interrupt_in_tell_changes_nothing(start, monkeypatch):

@@ -12,7 +12,7 @@ import rich
 from scipy import stats
 
 import pymc_infoplan as ip
-from pymc_infoplan import progress
+from pymc_infoplan.core import progress
 from tests.helpers import (
     assert_scores,
     conjugate,

@@ -1,39 +1,62 @@
 """A PyMC model as a problem."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
 import numpy as np
-import pandas as pd
 import pymc as pm
-import xarray as xr
+from pymc.distributions.transforms import LogOddsTransform, LogTransform, SimplexTransform
 
-from pymc_infoplan.errors import (
-    ActionError,
-    InfoplanError,
-    ModelError,
-    OptionError,
-    OutcomeError,
-    listed,
+from pymc_infoplan.core.compat import group_of
+from pymc_infoplan.core.discrepancy import Basis, Discrepancy
+from pymc_infoplan.core.levels import Levels
+from pymc_infoplan.core.runs import (
+    Columns,
+    Runs,
+    action_at,
+    by_measure,
+    described,
+    distinct,
+    history_table,
+    length,
+    take,
 )
-from pymc_infoplan.information.predictive import Predictive
-from pymc_infoplan.model import reference, start
-from pymc_infoplan.model.effects import ADVICE
-from pymc_infoplan.model.from_data import OTHER_WAYS
-from pymc_infoplan.model.from_fit import fitted_points
-from pymc_infoplan.model.independent import IndependentRows
-from pymc_infoplan.model.latents import constant_value, labelled
-from pymc_infoplan.model.snapshot import unpickled
+from pymc_infoplan.eig.predictive import Predictive
+from pymc_infoplan.errors import InfoplanError, ModelError, NotGaussian, OptionError, listed, warn
+from pymc_infoplan.model.centring import centring_charts, normal_effects
+from pymc_infoplan.model.discrepancy.basis import is_far
+from pymc_infoplan.model.discrepancy.survey import bases_for
+from pymc_infoplan.model.experiment.effects import ADVICE
+from pymc_infoplan.model.experiment.from_data import OTHER_WAYS
+from pymc_infoplan.model.graph.evaluate import ONE_AT_A_TIME, Function
+from pymc_infoplan.model.graph.latents import constant_value
+from pymc_infoplan.model.graph.rewriting import depends
+from pymc_infoplan.model.levels.drawing import Extension
+from pymc_infoplan.model.likelihood import reference
+from pymc_infoplan.model.likelihood.base import evenly_spaced
+from pymc_infoplan.model.likelihood.dependent import DependentRows
+from pymc_infoplan.model.likelihood.independent import IndependentRows
+from pymc_infoplan.model.likelihood.simulation_check import check_simulation
+from pymc_infoplan.model.quantities import ModelQuantities
+from pymc_infoplan.model.schema import ModelSchema
+from pymc_infoplan.model.start import sampling
+from pymc_infoplan.model.start.from_fit import fitted_points
+from pymc_infoplan.model.start.prior import CannotDraw, Prior
 from pymc_infoplan.model.steps import STEP_CLASSES, FunctionMove, StepMove
-from pymc_infoplan.model.targets import model_target
 from pymc_infoplan.model.wrapping import wrap
-from pymc_infoplan.particles.moves import mix
-from pymc_infoplan.particles.walk import Density
-from pymc_infoplan.problem import Problem, Setup
-from pymc_infoplan.runs import Columns, Run, as_numbers, by_measure, history_table, take
+from pymc_infoplan.problem import Effects, Extend, Problem, Process, Setup, Smooth, Space
+from pymc_infoplan.smc.charts import Chart
+from pymc_infoplan.smc.jumps import jumped
+from pymc_infoplan.smc.modes import Modes, find_modes, searchable
+from pymc_infoplan.smc.particles import Size
+from pymc_infoplan.smc.rejuvenation import fewest_particles, rejuvenate
+from pymc_infoplan.smc.walk import Density
+
+MAX_LOG = 1e12
 
 
 class ModelProblem(Problem):
@@ -55,42 +78,73 @@ class ModelProblem(Problem):
         setup = self.setup
         if setup.sampler is not None and not callable(setup.sampler):
             raise OptionError(f"sampler must be a function like pm.sample; got {setup.sampler!r}.")
-        self.parts = parts = wrap(unpickled(self._pickled), setup)
+        self.parts = parts = wrap(self._pickled, setup)
         self.latents, self.likelihood, self.own = parts.latents, parts.likelihood, parts.own_runs
         self.scored = parts.scored or parts.likelihood
-        self.outcome_names = parts.outcome_names
-        coords = self.latents.model.coords
-        self.coords = {dim: pd.Index(list(x)) for dim, x in coords.items() if x is not None}
         self.discrete = bool(self.latents.discrete.all())
         self.memoryless = isinstance(self.likelihood, IndependentRows)
+        model = self.latents.model
+        data = (constant_value(model.rvs_to_values[rv]) for rv in model.observed_RVs)
+        self.observations = len(self.own) + sum(values.size for values in data)
         if parts.ignores_data and setup.idata is not None:
             raise OptionError(
-                f"idata is a fit to values of {listed(self.outcome_names)} that ip.Rows treats as "
+                f"idata is a fit to values of {listed(parts.outcome_names)} that ip.Rows treats as "
                 "not yet measured. Leave idata out."
             )
-        example = self.rows() if setup.rows is not None else setup.example
-        inputs = self.likelihood.inputs
-        self._as_labels = {name: spec.uses_labels(example[name]) for name, spec in inputs.items()}
-        self.example = self.check_actions(example)
-        for run in self.own:
-            self.check_outcome(run.action, run.outcome)
+        self.schema: ModelSchema = ModelSchema(parts, setup)
+        self.quantities = ModelQuantities(parts, self._density)
 
-        trial = reference.trial_points(self.latents)
+        self._trial = trial = reference.trial_points(self.latents)
+        example = self.schema.example
         self._custom_move = self._read_move(setup.move)
-        if setup.target is not None:
-            self.target = model_target(
-                self.latents, setup.target, parts.parameters, self._density, trial
-            )
         if not checked:
+            for rv in self.latents.model.free_RVs:
+                if isinstance(rv.owner.op, pm.Censored.rv_type):
+                    warn(
+                        f"The latent {rv.name!r} is censored, and moves cannot enter or leave its "
+                        "limits. Clip an uncensored latent in a Deterministic instead."
+                    )
             reference.check_own_rows(self.latents, self.likelihood, parts.references)
         if not (checked or setup.preview) and isinstance(self.likelihood, IndependentRows):
             alone = setup.rows is None and all(len(x.values) < 2 for x in parts.references)
-            for index in by_measure(self.example):
-                reference.check_new_rows(self.likelihood, take(self.example, index), trial, alone)
+            for index in by_measure(example):
+                reference.check_new_rows(self.likelihood, take(example, index), trial, alone)
+                check_simulation(self.likelihood, take(example, index), trial)
 
     def __reduce__(self) -> tuple[Any, ...]:
         setup = dataclasses.replace(self.setup, idata=None)
-        return _restore, (self._pickled, setup, self.tuning())
+        return _restore, (self._pickled, setup, self.tuning)
+
+    def with_levels(self, levels: Levels, history: Runs) -> tuple["ModelProblem", Extend]:
+        setup = dataclasses.replace(self.setup, idata=None, levels=(*self.setup.levels, levels))
+        problem = ModelProblem(self._pickled, setup)
+        problem.tuning = self.tuning
+        problem.schema.check_extends(self.schema)
+        return problem, Extension(self.parts, problem.parts, history)
+
+    def bases(
+        self, settings: Discrepancy, inputs: Columns, weights: np.ndarray, others: Columns
+    ) -> tuple[Basis, ...]:
+        return bases_for(self.parts, settings, inputs, weights, others)
+
+    def check_reach(self, actions: Columns) -> None:
+        some = take(actions, evenly_spaced(length(actions), 4096))
+        for basis in self.setup.bases:
+            if (far := np.flatnonzero(is_far(basis, self.likelihood.encode(some)))).size:
+                return warn(
+                    f"{described(action_at(some, far[0]))} lies outside the inputs that the "
+                    "discrepancy was set up for, so it fades there, and predictions are too sure. "
+                    "Let the candidates or ip.Predictions cover it; in a study under way, save, "
+                    "and load with rebuild=True."
+                )
+
+    def for_target(self) -> "ModelProblem":
+        if self.scored is self.likelihood:
+            return self
+        other = object.__new__(ModelProblem)
+        setup = dataclasses.replace(self.setup, targeted=True)
+        vars(other).update(vars(self), scored=self.likelihood, setup=setup)
+        return other
 
     def _read_move(self, move: Any) -> StepMove | FunctionMove | None:
         if isinstance(move, type) and issubclass(move, STEP_CLASSES):
@@ -102,134 +156,183 @@ class ModelProblem(Problem):
             )
         return None if move is None else FunctionMove(move, self.latents)
 
-    def tuning(self) -> np.ndarray:
-        return np.array([getattr(self.scored, "nodes", 0)])
+    @property
+    def tuning(self) -> tuple[int, ...]:
+        return (getattr(self.scored, "nodes", 0),)
 
-    def set_tuning(self, tuning: np.ndarray) -> None:
+    @tuning.setter
+    def tuning(self, tuning: tuple[int, ...]) -> None:
         if isinstance(self.scored, IndependentRows):
-            self.scored.nodes = int(tuning[0])
+            [self.scored.nodes] = tuning
 
-    def outcome_shape(self, action: Mapping[str, Any], name: str) -> tuple[int, ...]:
-        return self.likelihood.expects(action, name)[0]
-
-    def rows(self) -> Columns:
-        spec = self.likelihood.inputs["row"]
-        done = [int(run.run_id) for run in self.own]
-        return {"row": spec.label(np.delete(np.arange(len(spec.labels or ())), done))}
-
-    def check_actions(self, actions: Columns) -> Columns:
-        inputs = self.likelihood.inputs
-        unknown = [
-            name for name in actions if name not in inputs and name not in ("measure", "model")
-        ]
-        missing = [name for name in inputs if name not in actions]
-        if unknown or missing:
-            fault = f"has the unknown {listed(unknown)}" if unknown else f"lacks {listed(missing)}"
-            raise ActionError(f"The action {fault}; expected values for {listed(inputs)}.")
-        checked = {
-            name: spec.normalise(actions[name], self._as_labels[name])
-            for name, spec in inputs.items()
-        }
-        if "measure" in actions:
-            wrong = [x for x in actions["measure"].tolist() if x not in self.outcome_names]
-            if wrong:
-                raise ActionError(
-                    f"measure is {wrong[0]!r}; expected one of {listed(self.outcome_names)}."
-                )
-            checked["measure"] = actions["measure"].astype(object)
-        if "model" in actions:  # from a comparison: it counts the actions of a model with no inputs
-            checked["model"] = actions["model"]
-        self.likelihood.check_actions(checked)
-        return checked
-
-    def check_outcome(
-        self, action: Mapping[str, Any], outcome: Mapping[str, Any]
-    ) -> dict[str, np.ndarray]:
-        if "measure" in action and list(outcome) != [action["measure"]]:
-            raise OutcomeError(
-                f"The action measures {action['measure']!r}, but the outcome has {listed(outcome)}."
-            )
-        return {
-            name: as_numbers(name, outcome[name], *self.likelihood.expects(action, name))
-            for name in self.outcome_names
-            if name in outcome
-        }
-
-    def start(
-        self, chains: int, draws: int, rng: np.random.Generator, progressbar: bool
-    ) -> np.ndarray:
+    def start(self, size: Size, rng: np.random.Generator, progressbar: bool) -> np.ndarray:
+        count = math.prod(size)
         if self.setup.preview and self.setup.idata is None and not self._is_prior(()):
             # These only let an `actions` function show its columns, so no sampler is run.
-            points = np.resize(
-                reference.trial_points(self.latents), (chains, draws, len(self.latents.initial))
-            )
-        elif self.setup.idata is None:
-            points = self.draw((), chains, draws, rng, progressbar)
+            points = np.resize(self._trial, (*size, self._trial.shape[1]))
+        elif self.setup.idata is None or self._fit_lacks_discrepancy():
+            points = self.draw((), size, rng, progressbar)
         else:
-            model = self.to_model(()) if self.own else self.latents.model
-            flat, copies = fitted_points(self.latents, model, self.setup.idata, chains * draws, rng)
-            points = flat.reshape(chains, draws, -1)
+            model = self.quantities.to_model(()) if self.own else self.latents.model
+            idata, density, names = self.setup.idata, self._density(()), self.schema.outcome_names
+            flat, copies = fitted_points(self.latents, model, idata, count, rng, density, names)
+            points = flat.reshape(*size, -1)
             if copies:
-                points, _ = self.move(points, (), (), np.ones(chains), rng)
+                points, _ = self.move(points, (), (), np.ones(len(points)), rng)
+            points = self._with_all_modes(points, (), rng)
         if isinstance(self.scored, IndependentRows) and not self.setup.preview:
-            reference.choose_nodes(self.scored, self.example, points.reshape(chains * draws, -1))
+            reference.choose_nodes(self.scored, self.schema.example, points.reshape(count, -1))
         return points
 
-    def _is_prior(self, history: Sequence[Run]) -> bool:
-        return not history and not self.own and start.is_plain_prior(self.latents.model)
+    def _fit_lacks_discrepancy(self) -> bool:
+        """Return whether the model's own data would change the fit through it, and warn if so."""
+        model, fitted = self.latents.model, group_of(self.setup.idata, "posterior")
+        lacking = [model[x] for x in self.parts.added if fitted is not None and x not in fitted]
+        if not (lacking and (self.own or depends(model.observed_RVs, lacking))):
+            return False
+        warn(
+            "idata is a fit without the discrepancy, which the model's own data inform too. The "
+            "sampler runs again in its place. Leave idata out to avoid this warning."
+        )
+        return True
+
+    def _is_prior(self, history: Runs) -> bool:
+        return not history and not self.own and sampling.is_plain_prior(self.latents.model)
 
     def draw(
-        self,
-        history: Sequence[Run],
-        chains: int,
-        draws: int,
-        rng: np.random.Generator,
-        progressbar: bool,
+        self, history: Runs, size: Size, rng: np.random.Generator, progressbar: bool
     ) -> np.ndarray:
         if self.setup.sampler is None and self._is_prior(history):
-            points = start.prior_points(self.latents, chains * draws, rng)
+            points = sampling.prior_points(self.latents, math.prod(size), rng)
             if points is not None:
-                return points.reshape(chains, draws, -1)
-        model, sampler = self.to_model(history), self.setup.sampler
-        start.refuse_improper(model)
-        return start.sampled_points(self.latents, model, sampler, (chains, draws), rng, progressbar)
+                return points.reshape(*size, -1)
+        model, sampler = self.quantities.to_model(history), self.setup.sampler
+        if sampler is None and self.parts.added:  # a discrepancy's size makes a funnel
+            sampler = functools.partial(pm.sample, target_accept=0.95)
+        sampling.refuse_improper(model)
+        points = sampling.sampled_points(self.latents, model, sampler, size, rng, progressbar)
+        return self._with_all_modes(points, history, rng)
 
-    def log_likelihood(
-        self, points: np.ndarray, runs: Sequence[Run], history: Sequence[Run]
+    def _with_all_modes(
+        self, points: np.ndarray, history: Runs, rng: np.random.Generator
     ) -> np.ndarray:
+        """Return a sampler's draws (P, n, D), moved into any mode that some chain has missed."""
+        _, draws, columns = points.shape
+        if self.setup.preview or self._is_prior(history) or not searchable(columns, draws):
+            return points
+        rng, flat = rng.spawn(1)[0], points.reshape(-1, columns)
+        modes = self._find_modes(history, flat, rng)
+        held = modes.hold(flat).reshape(len(modes), len(points), draws).mean(axis=2)
+        missed = modes[held.min(axis=1) < 0.1]
+        moved = jumped(points, self._density(history), missed, rng) if missed else None
+        if moved is None:
+            return points
+        return self.move(moved, history, (), np.ones(len(points)), rng)[0]
+
+    def _find_modes(self, history: Runs, starts: np.ndarray, rng: np.random.Generator) -> Modes:
+        told = self.likelihood.term([*self.own, *history], ()) if self.own or history else None
+        if not self._is_prior(()):
+            with contextlib.suppress(CannotDraw):  # as under a flat prior
+                starts = np.concatenate([starts, Prior.of(self.latents).points(len(starts), rng)])
+
+        def log_likelihood(points: np.ndarray) -> np.ndarray:
+            [own] = self._own_likelihood(points)
+            return np.asarray(own + told(points, False)[0] if told else own)
+
+        return find_modes(self._density(history), log_likelihood, starts, rng)
+
+    @functools.cached_property
+    def _own_likelihood(self) -> Function:
+        with ONE_AT_A_TIME:
+            return self.latents.function([self.latents.model.datalogp])
+
+    def log_likelihood(self, points: np.ndarray, runs: Runs, history: Runs) -> np.ndarray:
         return self.likelihood.term(runs, [*self.own, *history])(points, False)[0]
 
-    def doubts(self, points: np.ndarray, runs: Sequence[Run]) -> list[str]:
-        rows = self.likelihood
-        if not isinstance(rows, IndependentRows) or not rows.has_effects:
-            return []
-        rules = rows, rows.with_nodes(2 * rows.nodes - 1)
-        coarse, fine = (rule.term(runs, ())(points, False)[0] for rule in rules)
-        if np.mean(np.abs(fine - coarse)) < 0.05 * np.sqrt(len(runs)):
-            return []
-        return [
-            "These outcomes are too sharp for the integral over each row's own latent, which was "
-            f"set up for the study's start, so the posterior is inexact. {ADVICE}"
-        ]
+    def fewest(self, history: Runs) -> int | None:
+        # Only the default moves are known to part copies again.
+        if self._custom_move is not None or self.latents.discrete.any():
+            return None
+        return fewest_particles(len(self.latents.initial), len(self.own) + len(history))
 
-    def _density(
-        self, history: Sequence[Run], runs: Sequence[Run] = (), power: np.ndarray | None = None
-    ) -> Density:
-        if power is None or np.all(power == 1):
+    def spaces(self, history: Runs) -> list[Space]:
+        term = functools.cache(lambda: self.likelihood.term(history, self.own))
+        space = Space(
+            columns=slice(None),
+            size=len(self.latents.initial),
+            density=self._density(history),
+            log_likelihood=lambda points: term()(points, False)[0],
+            find_modes=functools.partial(self._find_modes, history),
+            is_prior=self._is_prior(()),
+            canonical=self.latents.canonical,
+        )
+        return [space]
+
+    def smooth(self, history: Runs) -> Smooth:
+        if self.latents.discrete.any():
+            raise NotGaussian("the model has discrete latents")
+        if not self.memoryless:
+            raise NotGaussian("the model's rows depend on each other")
+        measured = [run.action for run in (*self._own_rows, *history)]
+        non_centred = next((chart for chart in self._charts if chart.standardises), None)
+        return Smooth(self._density(history), measured, non_centred, self._effects)
+
+    @functools.cached_property
+    def _effects(self) -> Effects | None:
+        return normal_effects(self.latents, self._charts)
+
+    @functools.cached_property
+    def _own_rows(self) -> Runs:
+        """The model's own data as runs, as far as they are rows of an outcome."""
+        if self.setup.rows is not None:
+            return self.own
+        references = self.parts.references
+        if len(references) < len(self.schema.outcome_names):
+            return ()
+        return references[0].runs(np.arange(len(references[0].values)), self.likelihood.inputs)
+
+    def warnings(self, points: np.ndarray, runs: Runs) -> list[str]:
+        found, rows = [], self.likelihood
+        for actions, _ in distinct([run.action for run in runs]) if self.setup.bases else ():
+            self.check_reach(actions)
+        if isinstance(rows, IndependentRows) and rows.has_effects:
+            rules = rows, rows.with_nodes(2 * rows.nodes - 1)
+            coarse, fine = (rule.term(runs, ())(points, False)[0] for rule in rules)
+            if not np.mean(np.abs(fine - coarse)) < 0.05 * np.sqrt(len(runs)):
+                found.append(
+                    "These outcomes are too sharp for the integral over each row's own latent, "
+                    f"which was set up for the study's start, so the posterior is inexact. {ADVICE}"
+                )
+        if any(chart.unresolved(points[None]).any() for chart in self._charts):
+            found.append(
+                "For some particles a hierarchy's spread is lost in the rounding of its mean, so "
+                "the posterior is inexact. Write it non-centred, as mean + spread * z, or give "
+                "the spread a prior with less mass near zero."
+            )
+        if self._too_far(points).any():
+            found.append(
+                "Some particles lie beyond the range of floats, so the posterior is inexact until "
+                "more data remove them. Priors such as Gamma(0.01, 0.01) on the shape of a Beta or "
+                "a Gamma put most of their mass there; prefer Gamma(1, 0.01), say."
+            )
+        return found
+
+    def _density(self, history: Runs, runs: Runs = (), beta: np.ndarray | None = None) -> Density:
+        if beta is None or np.all(beta == 1):
             history, runs = [*history, *runs], ()
         known = [*self.own, *history]
-        terms = [self.latents.log_density, *([self.likelihood.term(known, ())] if known else [])]
+        told = functools.cache(lambda: [self.likelihood.term(known, ())] if known else [])
         tempered = self.likelihood.term(runs, known) if runs else None
 
         def evaluate(points: np.ndarray, gradient: bool) -> list[np.ndarray]:
             flat = points.reshape(-1, points.shape[2])
-            parts = [term(flat, gradient) for term in terms]
+            parts = [term(flat, gradient) for term in (self.latents.log_density, *told())]
             with np.errstate(invalid="ignore", over="ignore"):
-                if tempered is not None and power is not None:
-                    scale = np.repeat(power, points.shape[1])
+                if tempered is not None and beta is not None:
+                    scale = np.repeat(beta, points.shape[1])
                     parts.append([(scale * x.T).T for x in tempered(flat, gradient)])
                 logp, *rest = (functools.reduce(np.add, x) for x in zip(*parts, strict=True))
-            logp = np.where(logp < np.inf, logp, -np.inf)
+            logp = np.where((logp < np.inf) & ~self._too_far(flat), logp, -np.inf)
             return [logp.reshape(points.shape[:2]), *(x.reshape(points.shape) for x in rest)]
 
         @functools.cache
@@ -237,102 +340,73 @@ class ModelProblem(Problem):
             possible = self.latents.has_gradient and self.likelihood.has_gradient([*known, *runs])
             return functools.partial(evaluate, gradient=True) if possible else None
 
+        def value(points: np.ndarray) -> np.ndarray:
+            return evaluate(points, False)[0]
+
         discrete, categories = self.latents.discrete, self.latents.categories
-        return Density(lambda x: evaluate(x, False)[0], with_gradient, discrete, categories)
+        return Density(value, with_gradient, discrete, categories, lambda: self._charts)
+
+    def _too_far(self, points: np.ndarray) -> np.ndarray:
+        """Return which points (N, D) have a log so large that their density is only rounding."""
+        far = np.zeros(len(points), dtype=bool)
+        if max(points.max(initial=0), -points.min(initial=0)) > MAX_LOG:
+            for rv, transform in self.latents.model.rvs_to_transforms.items():
+                if isinstance(transform, LogTransform | LogOddsTransform | SimplexTransform):
+                    far |= (
+                        np.abs(points[:, self.latents.columns[rv.name]]).max(1, initial=0) > MAX_LOG
+                    )
+        return far
+
+    @functools.cached_property
+    def _charts(self) -> list[Chart]:
+        with ONE_AT_A_TIME:
+            return centring_charts(self.latents, self.parts.parameters)
 
     def move(
         self,
         points: np.ndarray,
-        history: Sequence[Run],
-        runs: Sequence[Run],
-        power: np.ndarray,
+        history: Runs,
+        runs: Runs,
+        beta: np.ndarray,
         rng: np.random.Generator,
     ) -> tuple[np.ndarray, float]:
         if self._custom_move is None:
-            return mix(points, self._density(history, runs, power), rng)
+            return rejuvenate(points, self._density(history, runs, beta), rng)
         move: Callable[..., tuple[np.ndarray, float]] = self._custom_move
         if isinstance(move, FunctionMove):
-            table = history_table([*history, *runs], list(self.example), self.outcome_names)
+            inputs = [x for x in self.schema.example if x not in self.setup.ignored]
+            table = history_table([*history, *runs], inputs, self.schema.outcome_names)
             move = functools.partial(move, history=table)
         results = [
-            move(points[p : p + 1], self._density(history, runs, power[p : p + 1]), rng)
+            move(points[p : p + 1], self._density(history, runs, beta[p : p + 1]), rng)
             for p in range(len(points))
         ]
         return np.concatenate([x for x, _ in results]), float(np.mean([x for _, x in results]))
 
-    def predict(self, points: np.ndarray, history: Sequence[Run], actions: Columns) -> Predictive:
-        return self.scored.predict(points, [*self.own, *history], actions)
+    def predict(
+        self, points: np.ndarray, history: Runs, actions: Columns, whole: bool = False
+    ) -> Predictive:
+        likelihood = self.likelihood if whole else self.scored
+        return likelihood.predict(points, [*self.own, *history], actions)
 
-    def realise(self, points: np.ndarray, history: Sequence[Run], actions: Columns) -> Predictive:
-        return self.likelihood.predict(points, [*self.own, *history], actions)
+    def check_predicts(self, user: str) -> None:
+        if self.setup.rows is not None and not self.memoryless:
+            raise OptionError(
+                f"{user} cannot be used with ip.Rows whose rows depend on each other, since a "
+                "row's noise cannot be told from its mean. Let the actions set a pm.Data instead."
+            )
 
-    def variables(
-        self,
-        points: np.ndarray,
-        history: Sequence[Run],
-        names: Sequence[str] | None,
-        rng: np.random.Generator,
-    ) -> xr.Dataset:
-        return self.latents.dataset(points, names)
+    def process(self, history: Runs) -> Process | None:
+        rows = self.likelihood
+        if not isinstance(rows, DependentRows):
+            return None
+        return Process(functools.partial(rows.moments, [*self.own, *history]), rows.noise)
 
-    def data(self) -> tuple[xr.Dataset, xr.Dataset]:
-        model = self.latents.model
-        values = {rv.name: model.rvs_to_values[rv] for rv in model.observed_RVs}
-        observed = labelled(model, {name: constant_value(x) for name, x in values.items()})
-        constant = {x.name: constant_value(x) for x in model.data_vars}
-        inputs = labelled(model, {name: x for name, x in constant.items() if x.size})
-        if self.own:
-            [name] = self.outcome_names
-            own = np.array([run.outcome[name] for run in self.own])
-            dims = ("own_row", *(f"{name}_own_dim_{i}" for i in range(1, own.ndim)))
-            rows = {"own_row": [run.run_id for run in self.own]}
-            observed[f"{name}_own"] = xr.DataArray(own, rows, dims)
-        return observed, inputs
-
-    def fingerprint(self, points: np.ndarray) -> np.ndarray:
+    def log_prior(self, points: np.ndarray) -> np.ndarray:
         return self._density(()).value(points[None])[0]
 
-    def monitored(self, points: np.ndarray) -> dict[str, np.ndarray]:
-        return {name: points[:, columns] for name, columns in self.latents.columns.items()}
 
-    def log_prior(self, points: np.ndarray) -> np.ndarray | str:
-        if not self._is_prior(()):
-            return "the model has data, a Potential or a constraint, so its prior is not normalised"
-        return (
-            super().log_prior(points) if self.latents.discrete.any() else self.fingerprint(points)
-        )
-
-    def points_at(self, values: Sequence[Mapping[str, Any]]) -> np.ndarray:
-        natural, names = {}, list(self.latents.columns)
-        if wrong := [list(x) for x in values if set(x) != set(names)]:
-            raise OptionError(
-                f"truth has {listed(wrong[0])}; expected the free variables {listed(names)}."
-            )
-        for rv, example in self.latents.example.items():
-            kind = example.shape, example.dtype.kind != "f"
-            try:
-                natural[rv.name] = np.array(
-                    [as_numbers(rv.name, x[rv.name], *kind) for x in values]
-                )
-            except OutcomeError as error:
-                text = str(error).replace("The outcome", "The true").partition(" If the")[0]
-                raise OptionError(text) from None
-        points = start.finite(self.latents, natural, "The true values")
-        for name, back in self.latents.evaluate(points, names).items():
-            if not np.allclose(back, natural[name]):
-                raise OptionError(f"The true values of {name!r} break its constraint in the model.")
-        return points
-
-    def to_model(self, history: Sequence[Run]) -> pm.Model:
-        model = unpickled(cloudpickle.dumps(self.latents.model))
-        if self.own:
-            self.likelihood.observe(model, self.own, (), "own")
-        if history:
-            self.likelihood.observe(model, history, self.own, "told")
-        return model
-
-
-def _restore(pickled: bytes, setup: Setup, tuning: np.ndarray) -> ModelProblem:
+def _restore(pickled: bytes, setup: Setup, tuning: tuple[int, ...]) -> ModelProblem:
     problem = ModelProblem(pickled, setup, checked=True)
-    problem.set_tuning(tuning)
+    problem.tuning = tuning
     return problem

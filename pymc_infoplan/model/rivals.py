@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import pickle
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,18 +9,18 @@ import pandas as pd
 import pymc as pm
 from numpy.typing import ArrayLike
 
+from pymc_infoplan.core.labels import in_order
+from pymc_infoplan.core.runs import MEASURE
 from pymc_infoplan.errors import ModelError, OptionError, UnusedInputs, listed
-from pymc_infoplan.labels import in_order
 from pymc_infoplan.model.comparison import Comparison
+from pymc_infoplan.model.graph.snapshot import pickled, unpickled
 from pymc_infoplan.model.problem import ModelProblem
-from pymc_infoplan.model.snapshot import pickled
 from pymc_infoplan.problem import Problem, ProblemSource, Setup
-from pymc_infoplan.runs import length
 
 
 def compare_models(
     models: Mapping[str, pm.Model], prior: Mapping[str, float] | ArrayLike | None = None
-) -> ProblemSource:
+) -> "ModelComparison":
     """Bundle rival models, to stand where one model does in `Planner`.
 
     The default target is ``"model"``: the planner picks the experiment that best tells the models
@@ -34,6 +33,18 @@ def compare_models(
         Two or more models, by name.
     prior
         Their probabilities *after* each model's own data, by name or in order. Default: equal.
+
+    Returns
+    -------
+    ModelComparison
+
+    Examples
+    --------
+    >>> with pm.Model() as flat:
+    ...     y = pm.Normal("y", pm.Normal("level"), observed=np.zeros(0))
+    >>> planner = ip.Planner(ip.compare_models({"line": model, "flat": flat}), {"x": [1.0, 5.0]})
+    >>> planner.ask().action
+    {'x': 5.0}
     """
     if not isinstance(models, Mapping) or len(models) < 2:
         raise OptionError("compare_models needs a mapping of two or more names to models.")
@@ -53,26 +64,28 @@ def compare_models(
         raise OptionError(
             f"prior must be {len(models)} positive probabilities that sum to 1; got {prior!r}."
         )
-    return _Rivals({name: pickled(x) for name, x in models.items()}, masses / masses.sum())
+    return ModelComparison({name: pickled(x) for name, x in models.items()}, masses / masses.sum())
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class _Rivals(ProblemSource):
-    models: Mapping[str, bytes]
-    prior: np.ndarray
+class ModelComparison(ProblemSource):
+    """Rival models, as `compare_models` returns them. Pass it to `Planner` as the model."""
+
+    _models: Mapping[str, bytes]
+    _prior: np.ndarray
 
     def __repr__(self) -> str:
-        return f"compare_models({listed(self.models)})"
+        return f"compare_models({listed(self._models)})"
 
     def _problem(self, setup: Setup) -> Problem:
         members: dict[str, ModelProblem] = {}
-        waiting = dict(self.models)
+        waiting = dict(self._models)
         # A model that ignores the action learns its outcomes' names from one that does not.
         for outcomes_known in (False, True):
             for name, model in list(waiting.items()):
-                own = _setup_for(name, list(self.models), setup)
+                own = _setup_for(name, list(self._models), setup)
                 if outcomes_known and members:
-                    names = next(iter(members.values())).outcome_names
+                    names = next(iter(members.values())).schema.outcome_names
                     own = dataclasses.replace(own, outcomes=names)
                 try:
                     members[name] = _member(model, own)
@@ -82,7 +95,7 @@ class _Rivals(ProblemSource):
                         raise
                 except ModelError as error:
                     raise ModelError(f"In the model {name!r}: {error}") from error
-        return Comparison({name: members[name] for name in self.models}, self.prior, setup)
+        return Comparison({name: members[name] for name in self._models}, self._prior, setup)
 
 
 def _setup_for(name: str, names: list[str], setup: Setup) -> Setup:
@@ -98,29 +111,22 @@ def _setup_for(name: str, names: list[str], setup: Setup) -> Setup:
                 f"For a comparison, {option} must be a dict by name: {listed(names)}."
             )
         own[option] = value.get(name) if by_name else value
-    return dataclasses.replace(setup, target=None, **own)
+    return dataclasses.replace(setup, targeted=False, **own)
 
 
 def _member(model: bytes, setup: Setup) -> ModelProblem:
     """Wrap a model with only the inputs that it uses."""
-    example = dict(setup.example)
-    if example:
-        example["model"] = np.zeros(length(example))
     if setup.likelihood is None:
-        declared = {"model", "measure", *pickle.loads(model).named_vars}
-        example = {name: column for name, column in example.items() if name in declared}
+        declared = {MEASURE, *unpickled(model).named_vars} - set(setup.ignored)
+        ignored = tuple(name for name in setup.example if name not in declared)
+        setup = dataclasses.replace(setup, ignored=ignored)
     try:
-        return ModelProblem(model, dataclasses.replace(setup, example=example))
+        return ModelProblem(model, setup)
     except UnusedInputs as error:
-        kept = {name: x for name, x in example.items() if name not in error.names}
-        if (
-            setup.likelihood is None
-            and setup.outcomes is None
-            and "measure" not in kept
-            and len(kept) == 1
-        ):
+        ignored, likelihood = (*setup.ignored, *error.names), setup.likelihood
+        if likelihood is None and setup.outcomes is None and set(setup.example) <= set(ignored):
             raise
-        likelihood = setup.likelihood
         if likelihood is not None:
-            likelihood = functools.partial(likelihood, **{x: example[x][0] for x in error.names})
-        return _member(model, dataclasses.replace(setup, example=kept, likelihood=likelihood))
+            first = {name: setup.example[name][0] for name in error.names}
+            likelihood = functools.partial(likelihood, **first)
+        return _member(model, dataclasses.replace(setup, ignored=ignored, likelihood=likelihood))

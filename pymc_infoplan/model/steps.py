@@ -1,4 +1,7 @@
-"""Moves that the user chooses: one of PyMC's step methods, or a function."""
+"""Rejuvenation moves that the user chooses: one of PyMC's step methods, or a function.
+
+Either must leave the tempered posterior invariant, as the default moves of `smc` do.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,17 +12,18 @@ import pytensor.tensor as pt
 from pytensor.compile import Mode
 from pytensor.graph import Apply, Variable
 
-from pymc_infoplan.compat import DifferentiableOp
+from pymc_infoplan.core.compat import DifferentiableOp
+from pymc_infoplan.core.progress import reached
 from pymc_infoplan.errors import OptionError, listed
-from pymc_infoplan.model.latents import Latents
-from pymc_infoplan.particles import proposals
-from pymc_infoplan.particles.moves import FORGOTTEN
-from pymc_infoplan.particles.walk import Density, Walk
+from pymc_infoplan.model.graph.latents import Latents
+from pymc_infoplan.smc import proposals
+from pymc_infoplan.smc.rejuvenation import FORGOTTEN
+from pymc_infoplan.smc.walk import Autocorrelation, Density, Walk
 
 STEP_CLASSES = (pm.NUTS, pm.HamiltonianMC, pm.Metropolis, pm.Slice)
 
 
-class _Outside(DifferentiableOp):
+class _ExternalDensity(DifferentiableOp):
     """A log density and its gradient, computed by whatever `function` is at the time."""
 
     function: Callable[[np.ndarray], tuple[Any, Any]] = staticmethod(lambda z: (-z @ z, -2 * z))
@@ -39,7 +43,7 @@ class StepMove:
     """Runs a step method on one particle after another, in coordinates whitened by the rest.
 
     The step runs on a stand-in model, whose density is swapped for each particle.
-    Discrete columns keep the default kernel.
+    Discrete columns keep the default moves.
     """
 
     def __init__(self, step_class: type, latents: Latents) -> None:
@@ -52,7 +56,7 @@ class StepMove:
             )
         self.step_class = step_class
 
-    def _step(self, outside: _Outside, rng: np.random.Generator) -> Any:
+    def _step(self, external: _ExternalDensity, rng: np.random.Generator) -> Any:
         size, mode = len(self.free), Mode("py", "merge")
         options: dict[str, Any] = {"compile_kwargs": {"mode": mode}}
         if self.gradients:
@@ -63,7 +67,7 @@ class StepMove:
             options["w"] = 2.5
         with pm.Model(model=None):
             z = pm.Flat("z", shape=size)
-            pm.Potential("density", outside(z)[0])
+            pm.Potential("density", external(z)[0])
             step = self.step_class([z], rng=rng.spawn(1)[0], **options)
         step.stop_tuning()
         return step
@@ -73,8 +77,8 @@ class StepMove:
     ) -> tuple[np.ndarray, float]:
         """Move one population (1, n, D)."""
         walk = Walk(points, density, rng)
-        outside = _Outside()
-        step = self._step(outside, rng)
+        autocorrelation, external = Autocorrelation(walk), _ExternalDensity()
+        step = self._step(external, rng)
         evaluate = density.with_gradient() if self.gradients else None
         if self.gradients and evaluate is None:
             raise OptionError("The outcome's log density has no gradient. Leave move out.")
@@ -82,13 +86,14 @@ class StepMove:
         moved = 0.0
         for turn in range(1, 21):
             for point in walk.points[0]:
-                outside.function = self._around(point.copy(), factor, density, evaluate)
+                external.function = self._around(point.copy(), factor, density, evaluate)
                 z = step.step({"z": np.zeros(len(self.free))})[0]["z"]
                 point[self.free] += factor @ z
                 moved += z.any()
+            reached(0.0)  # keeps a bar's clock running
             walk.logp = density.value(walk.points)
             proposals.discrete_sweep(walk)
-            if turn > 1 and walk.memory() < FORGOTTEN:
+            if turn > 1 and autocorrelation() < FORGOTTEN:
                 break
         return walk.points, moved / (turn * points.shape[1])
 

@@ -1,62 +1,93 @@
 """Targets of a wrapped model: their values, and draws that hold them fixed."""
 
-import re
+import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from pytensor.compile.ops import ViewOp
 from pytensor.graph import Variable
 
-from pymc_infoplan.errors import OptionError, listed, warn
-from pymc_infoplan.model.graphs import depends
-from pymc_infoplan.model.latents import Latents
-from pymc_infoplan.particles.moves import spread
-from pymc_infoplan.particles.walk import Density
+from pymc_infoplan.core.labels import element_index, split_element
+from pymc_infoplan.core.runs import Runs
+from pymc_infoplan.errors import OptionError, listed, name_list, warn
+from pymc_infoplan.model.graph.latents import Latents
+from pymc_infoplan.model.graph.rewriting import depends
 from pymc_infoplan.problem import Target
-from pymc_infoplan.runs import Run
+from pymc_infoplan.smc.rejuvenation import spread
+from pymc_infoplan.smc.walk import Density
 
 ANCHORS = 64
 """How many values of the target are held, each by a population of its own."""
 BLUR = 0.04
 """A target that is no set of columns is held only to within this share of its spread."""
+RESOLUTION = 2.3
+"""The nats for each number of such a target from which the blur hides a tenth of one."""
+MAX_CHOICES = 10_000
 
 
-def element_of(text: str, latents: Latents) -> tuple[str, tuple[int | slice, ...]]:
-    """Read "theta", "theta[2]" or "effect[north, 0]" as a variable's name and an index."""
-    match = re.fullmatch(r"(.+?)\[(.+)\]", text) if text not in latents.names else None
-    name = match[1].strip() if match else text
+Element = tuple[str, tuple[int | slice, ...]]
+
+
+def _axes(name: str, latents: Latents) -> list[Sequence[Any]]:
+    """Return the labels along each axis of a variable."""
     shape = latents.evaluate(latents.initial[None], [name])[name].shape[1:]
-    parts = [] if not match else match[2].split(",") if len(shape) > 1 else [match[2]]
-    if len(parts) > len(shape):
-        raise OptionError(f"{text!r} has too many indices: {name!r} has shape {shape}.")
     dims = latents.model.named_vars_to_dims.get(name) or (None,) * len(shape)
-    index: list[int | slice] = []
-    for part, dim, size in zip(parts, dims, shape, strict=False):
-        part = part.strip().strip("'\"")
-        labels = [str(label) for label in latents.model.coords.get(dim) or range(size)]
-        numbered = any(label.isdigit() for label in labels)
-        if part == ":":
-            index.append(slice(None))
-        elif part in labels:
-            index.append(labels.index(part))
-        elif part.isdigit() and int(part) < size and not numbered:
-            index.append(int(part))
-        else:
-            raise OptionError(f"{text!r} names no element of {name!r}, which has {listed(labels)}.")
-    return name, tuple(index)
+    return [latents.model.coords.get(dim) or range(n) for dim, n in zip(dims, shape, strict=False)]
+
+
+def element_of(text: str, latents: Latents) -> Element:
+    """Read "theta", "theta[2]" or "effect[north, 0]" as a variable's name and an index."""
+    name, inside = split_element(text, latents.names)
+    return name, element_index(name, inside, _axes(name, latents))
+
+
+def _values(latents: Latents, elements: Sequence[Element], points: np.ndarray) -> np.ndarray:
+    found = latents.evaluate(points, list(dict.fromkeys(name for name, _ in elements)))
+    parts = [found[name][(slice(None), *index)] for name, index in elements]
+    return np.concatenate([x.reshape(len(points), -1) for x in parts], axis=1, dtype=float)
+
+
+def labelled_values(
+    latents: Latents, target: str | Sequence[str] | None
+) -> tuple[list[str], Callable[[np.ndarray], np.ndarray]]:
+    """Return the labels of a target's numbers, as ArviZ writes them, and their function."""
+    texts = list(latents.columns) if target is None else name_list("target", target)
+    elements, labels = [element_of(text, latents) for text in texts], []
+    for name, index in elements:
+        axes = _axes(name, latents)
+        places = [f"[{', '.join(map(str, x))}]" if x else "" for x in itertools.product(*axes)]
+        chosen = np.array(places, dtype=object).reshape([len(axis) for axis in axes])[index]
+        labels += [name + place for place in np.ravel(chosen)]
+    return labels, partial(_values, latents, elements)
+
+
+def choices_of(latents: Latents, name: str) -> tuple[pd.Index, Callable[[np.ndarray], np.ndarray]]:
+    """Return the labels along a utility's one axis, and its function."""
+    shape = tuple(map(len, axes := _axes(name, latents)))
+    if len(shape) != 1 or shape[0] < 2:
+        raise OptionError(
+            f"The utility {name!r} has the shape {shape}; expected one axis, over two choices or "
+            "more. To choose between acting and not, use pm.math.stack([0, gain]); flatten a grid."
+        )
+    if shape[0] > MAX_CHOICES:
+        raise OptionError(f"{name!r} has {shape[0]:,} choices; the limit is {MAX_CHOICES:,}.")
+    [dim] = latents.model.named_vars_to_dims.get(name) or [None]
+    labels = pd.Index(list(axes[0]), name=dim or "choice", tupleize_cols=False)
+    return labels, partial(_values, latents, [(name, ())])
 
 
 def model_target(
     latents: Latents,
     target: str | Sequence[str],
     parameters: Sequence[Variable],
-    density: Callable[[Sequence[Run]], Density],
+    density: Callable[[Runs], Density],
     trial: np.ndarray,
 ) -> Target | None:
     """Return the target, or None if outcomes with these `parameters` depend on nothing else."""
-    texts = [target] if isinstance(target, str) else target
-    if not isinstance(texts, Sequence) or not texts or not all(isinstance(x, str) for x in texts):
-        raise OptionError(f"target must be a name or a list of names; got {target!r}.")
+    texts = name_list("target", target)
     elements = [element_of(text, latents) for text in texts]
     names = list(dict.fromkeys(name for name, _ in elements))
     whole = [latents.model[name] for name, index in elements if not index]
@@ -65,19 +96,15 @@ def model_target(
     if not depends(parameters, set(latents.model.free_RVs) - set(whole), stop=whole):
         return None
 
-    def values(points: np.ndarray) -> np.ndarray:
-        found = latents.evaluate(points, names)
-        parts = [found[name][(slice(None), *index)] for name, index in elements]
-        return np.concatenate([x.reshape(len(points), -1) for x in parts], axis=1, dtype=float)
-
+    values = partial(_values, latents, elements)
     kinds = [x.dtype.kind for x in latents.evaluate(trial[:1], names).values()]
     discrete = "f" not in kinds
     fixed = _fixed_columns(latents, elements, values, trial, discrete)
     if fixed is not None and fixed.all():
         return None
 
-    def hold(
-        points: np.ndarray, history: Sequence[Run], count: int, rng: np.random.Generator
+    def sample_conditional(
+        points: np.ndarray, history: Runs, count: int, rng: np.random.Generator
     ) -> np.ndarray:
         anchors = points[np.argsort(values(points)[:, 0], kind="stable")]
         anchors = anchors[((np.arange(ANCHORS) + rng.random()) * len(points) / ANCHORS).astype(int)]
@@ -92,12 +119,14 @@ def model_target(
             )
         return _embed(anchors, free, grown)
 
-    return Target(values, discrete, hold)
+    exact = fixed is not None or discrete
+    resolution = np.inf if exact else RESOLUTION * values(trial[:1]).shape[1]
+    return Target(values, discrete, sample_conditional, resolution)
 
 
 def _fixed_columns(
     latents: Latents,
-    elements: list[tuple[str, tuple[int | slice, ...]]],
+    elements: list[Element],
     values: Callable[[np.ndarray], np.ndarray],
     trial: np.ndarray,
     discrete: bool,

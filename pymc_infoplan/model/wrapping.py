@@ -1,32 +1,38 @@
 """Take a model apart into latents, a likelihood for new runs, and the runs it already holds."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pymc as pm
 from pytensor.graph import Variable
 
+from pymc_infoplan.core.rows import ROW, Rows, measured_mask
+from pymc_infoplan.core.runs import MEASURE, Columns, Run
 from pymc_infoplan.errors import ActionError, ModelError, OptionError, UnusedInputs, listed
-from pymc_infoplan.model.dependent import DependentRows
-from pymc_infoplan.model.distributions import leaves
-from pymc_infoplan.model.experiment import Experiment, JointRows
-from pymc_infoplan.model.from_data import OTHER_WAYS, experiment_from_data
-from pymc_infoplan.model.from_function import experiment_from_function
-from pymc_infoplan.model.from_rows import experiment_from_rows, without_row_effects
-from pymc_infoplan.model.graphs import depends
-from pymc_infoplan.model.independent import IndependentRows
-from pymc_infoplan.model.inputs import Input, coords_along, read_input
-from pymc_infoplan.model.latents import Latents, constant_value
-from pymc_infoplan.model.likelihood import Likelihood
-from pymc_infoplan.model.reference import Reference
-from pymc_infoplan.model.row_axis import OwnValues
-from pymc_infoplan.model.snapshot import detach
+from pymc_infoplan.model.discrepancy.terms import Terms
+from pymc_infoplan.model.experiment.experiment import Experiment, JointRows
+from pymc_infoplan.model.experiment.from_data import OTHER_WAYS, experiment_from_data
+from pymc_infoplan.model.experiment.from_function import experiment_from_function
+from pymc_infoplan.model.experiment.from_rows import experiment_from_rows, without_row_effects
+from pymc_infoplan.model.experiment.inputs import Input, dims_along, labels_of, read_input
+from pymc_infoplan.model.graph.distributions import leaves
+from pymc_infoplan.model.graph.latents import Latents, constant_value
+from pymc_infoplan.model.graph.rewriting import depends
+from pymc_infoplan.model.graph.row_axis import OwnValues
+from pymc_infoplan.model.graph.snapshot import detach, unpickled
+from pymc_infoplan.model.levels.resizing import resize
+from pymc_infoplan.model.likelihood.base import Likelihood
+from pymc_infoplan.model.likelihood.dependent import DependentRows
+from pymc_infoplan.model.likelihood.independent import IndependentRows
+from pymc_infoplan.model.likelihood.reference import Reference
+from pymc_infoplan.model.start.prior import refuse_flat_densities
 from pymc_infoplan.problem import Setup
-from pymc_infoplan.runs import Columns, Run
 
 Build = Callable[[dict[str, np.ndarray]], Experiment | JointRows]
+Read = Callable[[str, Variable, Sequence[Variable]], Input]
 
 
 @dataclass(frozen=True)
@@ -46,13 +52,44 @@ class Wrapped:
     """Whether observed values of the model were left out, so that a fit to them is no use."""
     scored: Likelihood | None = None
     """What scores are computed from, if that integrates out latents that `likelihood` keeps."""
+    added: tuple[str, ...] = ()
+    """The latents of discrepancies."""
 
 
-def wrap(model: pm.Model, setup: Setup) -> Wrapped:
-    """Take apart a private copy of a model, which this changes."""
+def wrap(pickled: bytes, setup: Setup) -> Wrapped:
+    """Take apart a copy of a model, with the levels and the discrepancies that the study adds."""
     example = {
-        name: column for name, column in setup.example.items() if name not in ("measure", "model")
+        name: column
+        for name, column in setup.example.items()
+        if name not in (MEASURE, *setup.ignored)
     }
+    model = unpickled(pickled)
+    for levels in setup.levels:
+        resize(model, levels, example if setup.likelihood is None else ())
+    if not setup.bases:
+        return _wrap(model, setup, example)
+    plain = wrap(pickled, replace(setup, bases=())).likelihood
+    if not isinstance(plain, IndependentRows):
+        raise ModelError("The study has a discrepancy, and the model's rows depend on each other.")
+    terms = Terms(model, plain, setup.bases)
+    if setup.rows is not None:
+        terms.by_rows()
+    elif setup.likelihood is not None:
+        setup = replace(setup, likelihood=terms.by_function(setup.likelihood))
+    else:
+        terms.by_data()
+    return replace(_wrap(model, setup, example), added=terms.names)
+
+
+def _wrap(model: pm.Model, setup: Setup, example: Columns) -> Wrapped:
+    added: Counter[str | None] = Counter()
+    for levels in setup.levels:
+        added.update({dim: len(labels) for dim, labels in levels.labels.items()})
+
+    def read(name: str, variable: Variable, graph: Sequence[Variable]) -> Input:
+        spec = read_input(model, name, variable, graph)
+        return spec.with_added(added[spec.dim])
+
     if setup.preview:
         names = [setup.outcomes] if isinstance(setup.outcomes, str) else setup.outcomes or []
         latents, _ = _latents(model, [_variable(model, name) for name in names])
@@ -60,13 +97,13 @@ def wrap(model: pm.Model, setup: Setup) -> Wrapped:
         return Wrapped(latents, IndependentRows(latents, {}, lambda _: nothing, nothing), (), [])
     if setup.rows is not None:
         setup.refuse("ip.Rows, which names its outcome", "likelihood", "outcomes")
-        return _wrap_rows(model, setup.rows, setup.target is None)
+        return _wrap_rows(model, setup.rows, not setup.targeted)
     if setup.likelihood is not None:
         setup.refuse("a model with likelihood=, which names its outcomes", "outcomes")
-        return _wrap_function(model, setup.likelihood, example)
-    measured = setup.example.get("measure")
+        return _wrap_function(model, setup.likelihood, example, read)
+    measured = setup.example.get(MEASURE)
     named = setup.outcomes if setup.outcomes is not None or measured is None else set(measured)
-    return _wrap_data(model, example, [named] if isinstance(named, str) else named)
+    return _wrap_data(model, example, [named] if isinstance(named, str) else named, read)
 
 
 def _latents(model: pm.Model, outcomes: Sequence[Variable]) -> tuple[Latents, OwnValues]:
@@ -76,6 +113,7 @@ def _latents(model: pm.Model, outcomes: Sequence[Variable]) -> tuple[Latents, Ow
     if not model.free_RVs:
         raise ModelError("The model has no latent variables, so there is nothing to learn.")
     latents = Latents(model)
+    refuse_flat_densities(latents)
     own = OwnValues(latents.example | data)
     for rv in outcomes:
         if rv not in data:
@@ -106,7 +144,9 @@ def _variable(model: pm.Model, name: str) -> Variable:
     return model[name]
 
 
-def _wrap_function(model: pm.Model, likelihood: Callable[..., Any], example: Columns) -> Wrapped:
+def _wrap_function(
+    model: pm.Model, likelihood: Callable[..., Any], example: Columns, read: Read
+) -> Wrapped:
     if not callable(likelihood):
         raise OptionError(f"likelihood must be a function f(model, **action); got {likelihood!r}.")
     latents, own = _latents(model, [])
@@ -117,7 +157,7 @@ def _wrap_function(model: pm.Model, likelihood: Callable[..., Any], example: Col
     # A first call, with integers for labels and whole numbers, shows how each input is used.
     trial = build({name: _trial_value(column) for name, column in example.items()})
     graph = [quantity.distribution(list) for quantity in trial.outcomes.values()]
-    inputs = {name: read_input(model, name, x, graph) for name, x in trial.inputs.items()}
+    inputs = {name: read(name, x, graph) for name, x in trial.inputs.items()}
     parameters = [x for quantity in trial.outcomes.values() for x in quantity.leaves.values()]
     wrapped = _likelihood(latents, inputs, build, example)
     return Wrapped(latents, wrapped, tuple(trial.outcomes), parameters)
@@ -131,7 +171,7 @@ def _trial_value(column: np.ndarray) -> np.ndarray:
     return np.zeros(column.shape[1:], "int64")
 
 
-def _wrap_data(model: pm.Model, example: Columns, names: Any) -> Wrapped:
+def _wrap_data(model: pm.Model, example: Columns, names: Any, read: Read) -> Wrapped:
     data = [x.name for x in model.data_vars]
     for name in example:
         if name not in data:
@@ -147,9 +187,10 @@ def _wrap_data(model: pm.Model, example: Columns, names: Any) -> Wrapped:
                 f"is no telling what it would be for a new row. {OTHER_WAYS}"
             )
     outcomes = _outcomes(model, [model[name] for name in example], names)
+    detach(model, _conditionals(model, [model[name] for name in example], outcomes))
     observed = {rv: model.rvs_to_values[rv] for rv in outcomes if rv in model.observed_RVs}
     graph = [*outcomes, *model.free_RVs]
-    inputs = {name: read_input(model, name, model[name], graph) for name in example}
+    inputs = {name: read(name, model[name], graph) for name in example}
     latents, own = _latents(model, outcomes)
 
     def build(action: dict[str, np.ndarray]) -> Experiment | JointRows:
@@ -167,6 +208,21 @@ def _wrap_data(model: pm.Model, example: Columns, names: Any) -> Wrapped:
     outcome_names = tuple(rv.name for rv in outcomes)
     parameters = [x for rv in outcomes for x in leaves(rv, model.basic_RVs)]
     return Wrapped(latents, likelihood, outcome_names, parameters, tuple(own_runs), references)
+
+
+def _conditionals(
+    model: pm.Model, inputs: Sequence[Variable], outcomes: Sequence[Variable]
+) -> list[Variable]:
+    """Return the free variables that `gp.conditional` adds, and those drawn from them.
+
+    They are predictions from the model's own rows. Nothing measured depends on them, so leaving
+    them out changes no other posterior.
+    """
+    if not any(isinstance(rv.owner.op, pm.MvNormal) for rv in outcomes):
+        return []
+    measured = [*outcomes, *model.observed_RVs, *model.potentials]
+    free = [rv for rv in model.free_RVs if not depends(measured, [rv])]
+    return [rv for rv in free if depends([rv], inputs)]
 
 
 def _outcomes(model: pm.Model, inputs: Sequence[Variable], names: Any) -> list[Variable]:
@@ -210,24 +266,24 @@ def _own_actions(model: pm.Model, example: Columns, count: int) -> Columns | Non
     return actions
 
 
-def _wrap_rows(model: pm.Model, rows: Any, untargeted: bool) -> Wrapped:
+def _wrap_rows(model: pm.Model, rows: Rows, untargeted: bool) -> Wrapped:
     rv = _variable(model, rows.outcome)
     observed = rv in model.observed_RVs
     values = constant_value(model.rvs_to_values[rv]) if observed else None
-    labels = next(coords_along(model, rv, 0), None) if rv.ndim else None
+    dim = next(dims_along(model, rv, 0), None) if rv.ndim else None
     detach(model, [rv])
     latents, own = _latents(model, [])
     own.values[rv] = values = np.zeros(own.shape(rv), rv.dtype) if values is None else values
     experiment = experiment_from_rows(model, rv, own)
 
-    labels = labels or tuple(range(len(values)))
+    labels = (labels_of(model, dim) if dim else ()) or tuple(range(len(values)))
     if len(set(map(str, labels))) < len(labels):
         raise ModelError(f"The rows of {rv.name!r} have repeated labels. Give each its own.")
-    measured = rows._mask(labels)
+    measured = measured_mask(rows, labels)
     if measured.any() and not observed:
         raise OptionError(f"measured= needs values, but {rv.name!r} is not observed.")
-    inputs = {"row": Input("row", "int64", labels, only_labels=True)}
-    actions = {"row": np.array([str(x) if isinstance(x, tuple) else x for x in labels], object)}
+    inputs = {ROW: Input(ROW, "int64", labels, only_labels=True)}
+    actions = {ROW: np.array([str(x) if isinstance(x, tuple) else x for x in labels], object)}
     likelihood = _likelihood(latents, inputs, lambda action: experiment, actions)
     reference = Reference(rv, values, actions)
     own_runs = tuple(reference.runs(np.flatnonzero(measured), inputs))

@@ -19,9 +19,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pymc_infoplan.networks.scores import compiled, lowest_bit
+from pymc_infoplan.core.jit import cached_njit
+from pymc_infoplan.networks.scores import lowest_bit
 
-MOST_EXACT_GENES = 15
+MAX_EXACT_GENES = 15
 NEGLIGIBLE = -45.0
 """A log ratio below which a term cannot change a sum of doubles."""
 
@@ -48,20 +49,15 @@ def sample_graphs(
     graphs = np.empty((count, genes), np.int64)
     for child in range(genes):
         best = np.argsort(-scores[child], kind="stable")
-        graphs[:, child] = _draw_parents(
-            masks[child][best],
-            scores[child][best],
-            within[child],
-            placed[child],
-            older[child],
-            rng.random(count),
-        )
+        ranked = masks[child][best], scores[child][best]
+        layers = placed[child], older[child]
+        graphs[:, child] = _draw_parents(*ranked, within[child], *layers, rng.random(count))
     if (graphs < 0).any():
         raise FloatingPointError("Rounding defeated the exact sampler. Pass moves='mixed'.")
     return graphs
 
 
-@compiled
+@cached_njit
 def _all_ready(
     within: np.ndarray, rest: np.ndarray, placed: int, subsets: np.ndarray, terms: np.ndarray
 ) -> int:
@@ -79,7 +75,7 @@ def _all_ready(
     return size
 
 
-@compiled
+@cached_njit
 def _rest(within: np.ndarray) -> np.ndarray:
     sets = within.shape[1]
     rest, subsets, terms = np.zeros(sets), np.empty(sets, np.int64), np.empty(sets)
@@ -99,7 +95,7 @@ def _rest(within: np.ndarray) -> np.ndarray:
     return rest
 
 
-@compiled
+@cached_njit
 def _share_beyond(within: np.ndarray, placed: int, older: int) -> float:
     """Return the share of a gene's weight inside `placed` that is not inside `older`."""
     if placed == 0 or within[older] == -np.inf:
@@ -107,7 +103,7 @@ def _share_beyond(within: np.ndarray, placed: int, older: int) -> float:
     return -math.expm1(within[older] - within[placed])
 
 
-@compiled
+@cached_njit
 def _draw_layers(
     within: np.ndarray, rest: np.ndarray, uniforms: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -149,21 +145,18 @@ def _draw_layers(
                         cumulative[i] = cumulative[i - 1] + max(ready[i], 0.0) * fresh[i]
                     step *= 2
             goal = (1 - uniforms[draw, depth[draw]]) * cumulative[size - 1]
-            low, high = 1, size - 1
-            while low < high:
-                middle = (low + high) // 2
-                low, high = (middle + 1, high) if cumulative[middle] < goal else (low, middle)
+            layer = subsets[1 + np.searchsorted(cumulative[1 : size - 1], goal)]
             for gene in range(genes):
-                if subsets[low] >> gene & 1:
+                if layer >> gene & 1:
                     before[gene, draw], long_before[gene, draw] = placed, older[draw]
             older[draw] = placed
             depth[draw] += 1
-            after = placed | subsets[low]
+            after = placed | layer
             following[draw + 1], first[after] = first[after], draw + 1
     return before, long_before
 
 
-@compiled
+@cached_njit
 def _draw_parents(
     masks: np.ndarray,
     scores: np.ndarray,

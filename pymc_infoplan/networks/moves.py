@@ -1,6 +1,6 @@
-"""Metropolis moves on graphs.
+"""Metropolis moves on directed acyclic graphs (structure MCMC; Madigan and York 1995).
 
-Every proposal is its own kind's inverse and is as likely in both directions, so the acceptance
+Every proposal is undone by another of the same kind, which is just as likely, so the acceptance
 ratio is the ratio of the scores. A proposal that breaks a rule or closes a cycle is rejected and
 counts as a step, which takes the place of counting each graph's neighbours. To keep the symmetry,
 an edge is picked as a child and one of `most` slots, which may be empty.
@@ -10,7 +10,8 @@ import math
 
 import numpy as np
 
-from pymc_infoplan.networks.scores import compiled, local_score, lowest_bit, workspace
+from pymc_infoplan.core.jit import cached_njit
+from pymc_infoplan.networks.scores import local_score, lowest_bit, workspace
 
 TOGGLE, REVERSE, REPLACE, EXCHANGE, TRADE = range(5)
 EDGE_MOVES = np.array([TOGGLE, TOGGLE, TOGGLE, REVERSE])
@@ -21,7 +22,7 @@ CACHE_BITS = 12
 """Each gene remembers up to 2**CACHE_BITS scores, by a hash of the parents."""
 
 
-@compiled
+@cached_njit
 def _size(mask: int) -> int:
     size = 0
     while mask:
@@ -30,7 +31,7 @@ def _size(mask: int) -> int:
     return size
 
 
-@compiled
+@cached_njit
 def _slot(mask: int, slot: int) -> int:
     """Return one set bit of a mask, as a mask, or 0 if it has too few."""
     for _ in range(slot):
@@ -38,7 +39,7 @@ def _slot(mask: int, slot: int) -> int:
     return mask & -mask
 
 
-@compiled
+@cached_njit
 def _own_ancestor(graph: np.ndarray, gene: int, start: int) -> bool:
     """Return whether a gene is among the genes `start` or their ancestors."""
     seen = waiting = start
@@ -49,7 +50,7 @@ def _own_ancestor(graph: np.ndarray, gene: int, start: int) -> bool:
     return seen >> gene & 1 == 1
 
 
-@compiled
+@cached_njit
 def walk(
     starts: np.ndarray,
     lengths: np.ndarray,
@@ -57,7 +58,7 @@ def walk(
     kinds: np.ndarray,
     grams: np.ndarray,
     shapes: np.ndarray,
-    power: float,
+    beta: float,
     required: np.ndarray,
     permitted: np.ndarray,
     most: int,
@@ -73,7 +74,7 @@ def walk(
     kinds : (K,)
         The kinds of proposal, picked from uniformly.
     grams, shapes : (2, G, G + 1, G + 1) and (2, G)
-        Two sets of statistics. The target's log density is `power` of the way from the first's
+        Two sets of statistics. The target's log density is `beta` of the way from the first's
         score to the second's.
     """
     genes = starts.shape[1]
@@ -88,7 +89,7 @@ def walk(
         if keys[gene, place] != parents + 1:
             value = 0.0
             for state in range(2):
-                share = power if state else 1 - power
+                share = beta if state else 1 - beta
                 if share:
                     gram, shape = later if state else earlier, shapes[state, gene]
                     value += share * local_score(gram, shape, gene, parents, columns, lower)
@@ -131,7 +132,7 @@ def walk(
     return kept, accepted
 
 
-@compiled(inline="always")
+@cached_njit(inline="always")
 def _propose(
     graph: np.ndarray,
     kinds: np.ndarray,
@@ -169,7 +170,7 @@ def _propose(
     return 2
 
 
-@compiled
+@cached_njit
 def _choose(uniform: float, options: int) -> tuple[int, float]:
     """Return one of the options, and a uniform number made of the digits left over."""
     choice = int(uniform * options)

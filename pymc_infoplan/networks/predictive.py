@@ -1,11 +1,13 @@
-"""What graphs predict for a new sample: a product of Student-t terms, one for each free gene.
+"""The predictive density of a new sample given a graph: a Student-t term for each free gene.
 
-Solve a family's Cholesky factor against the new row. With `error` the child's entry, and `excess`
-the sum of the squares of the others, the child's log density is a constant of the family less
+A family is a gene with its parents. Solve its Cholesky factor against the new row.
+With `error` the child's entry, and `excess` the sum of the squares of the others, the child's log
+density is a constant of the family less
 
     log(1 + excess) / 2 + (shape + 1/2) * log(1 + error**2 / (1 + excess))
 
-A clamped gene has no term. Nor has a drug's target: its level does not depend on the graph.
+The row is first mapped to allow for the shifts of its treatment (`shifts`). A clamped gene has no
+term. Nor has one that a drug cuts off: its level does not depend on the graph.
 """
 
 import math
@@ -14,15 +16,17 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import gammaln
 
-from pymc_infoplan.information.predictive import Dense, Predictive
-from pymc_infoplan.information.vector_math import log1p32
+from pymc_infoplan.core.jit import cached_njit
+from pymc_infoplan.core.vector_math import log1p32
+from pymc_infoplan.eig.predictive import Dense, Predictive
 from pymc_infoplan.networks.prior import FixedPrior
-from pymc_infoplan.networks.scores import Statistics, compiled, factorise, workspace
+from pymc_infoplan.networks.scores import Statistics, factorise, workspace
+from pymc_infoplan.networks.shifts import Shifts
 from pymc_infoplan.networks.tables import NO_GENE, Interventions, Samples
 
 ROWS_AT_ONCE = 256
 """Few enough to keep a block of densities in the processor's cache."""
-MOST_PAIRS = 2**23
+MAX_PAIRS = 2**23
 
 
 class NetworkPredictive(Predictive):
@@ -40,6 +44,8 @@ class NetworkPredictive(Predictive):
         self._genes, self._prior, self._samples = genes, prior, samples
         self._graphs, self._done = graphs, done
         self._statistics = Statistics.of(samples, prior)
+        self._free = prior.free(done)
+        self._innovation = Shifts.of(done, samples, prior).innovation()
         self._families: dict[range, list[tuple[np.ndarray, np.ndarray, np.ndarray]]] = {}
 
     def simulate(self, sources: np.ndarray, seed: int) -> np.ndarray:
@@ -47,14 +53,15 @@ class NetworkPredictive(Predictive):
         rng = np.random.default_rng(seed)
         noise = rng.standard_t(2 * shape, (len(sources), self.size)) / np.sqrt(2 * shape)
         standard = np.empty((self.actions, len(sources), self.size))
-        if (done.drug != NO_GENE).any():
+        if prior.drugs_cut and (done.drug != NO_GENE).any():
             standard[:] = self._under_drugs(len(sources), rng)
         clamped = np.flatnonzero(done.knockout != NO_GENE)
         genes, level = done.knockout[clamped], done.level[clamped, None]
         standard[clamped, :, genes] = (level - prior.centre[genes, None]) / prior.scale[genes, None]
         sds = (prior.intercept_sd, prior.weight_sd, prior.child_sd)
         graphs = np.ascontiguousarray(self._graphs[sources])
-        _propagate(standard, done.free(self.size), graphs, self._statistics.gram, noise, *sds)
+        gram = self._statistics.gram
+        _propagate(standard, self._free, *self._innovation, graphs, gram, noise, *sds)
         levels = prior.centre + prior.scale * standard
         levels[clamped, :, genes] = level
         return levels
@@ -64,25 +71,31 @@ class NetworkPredictive(Predictive):
         if chosen not in self._families:
             self._families[chosen] = [_families(masks) for masks in self._graphs[particles].T]
         gram, shape = self._statistics.gram, self._statistics.shape
-        levels = outcomes.reshape(-1, self.size)
-        free = np.repeat(self._done.free(self.size), outcomes.shape[1], axis=0)
-        constant = free @ (gammaln(shape + 0.5) - gammaln(shape) - self._prior.log_unit)
-        result = np.empty((len(levels), len(chosen)))
-        for start in range(0, len(levels), ROWS_AT_ONCE):
+        prior, (sums, share, spread) = self._prior, self._innovation
+        new = prior.rows(outcomes.reshape(-1, self.size))
+        actions = np.repeat(np.arange(self.actions), outcomes.shape[1])
+        terms = gammaln(shape + 0.5) - gammaln(shape) - prior.log_unit - np.log(spread)
+        constant = np.sum(terms, axis=1, where=self._free)
+        sds = [prior.column_sds(child)[:, None] for child in range(self.size)]
+        result = np.empty((len(new), len(chosen)))
+        for start in range(0, len(new), ROWS_AT_ONCE):
             rows = slice(start, start + ROWS_AT_ONCE)
-            total = np.zeros((len(chosen), len(levels[rows])), np.float32)
+            action = actions[rows]
+            given, earlier = new[rows].T.copy(), sums[action].T.copy()
+            total = np.zeros((len(chosen), len(action)), np.float32)
             for child, families in enumerate(self._families[chosen]):
-                counted = free[rows, child].astype(np.float32)
+                counted = self._free[action, child].astype(np.float32)
                 if counted.any():
-                    design = np.ascontiguousarray(self._prior.design(levels[rows], child).T)
+                    mapped = (given - share[action, child] * earlier) / spread[action, child]
+                    design = mapped * sds[child]
                     _add_gene(total, gram, shape[child], child, *families, design, counted)
-            np.add(total.T, constant[rows, None], out=result[rows])
+            np.add(total.T, constant[action, None], out=result[rows])
         return result.reshape(*outcomes.shape[:2], len(chosen))
 
     def pairs(self, outcomes: np.ndarray, particles: slice) -> Dense | None:
         # Each call factorises every family anew, so few large calls beat many small ones.
         count = outcomes[..., 0].size * len(self._graphs[particles])
-        return Dense(self.log_density(outcomes, particles)) if count <= MOST_PAIRS else None
+        return Dense(self.log_density(outcomes, particles)) if count <= MAX_PAIRS else None
 
     def named(self, outcome: np.ndarray, action: int) -> dict[str, np.ndarray]:
         return {gene: np.array(level) for gene, level in zip(self._genes, outcome, strict=True)}
@@ -90,7 +103,7 @@ class NetworkPredictive(Predictive):
     def _under_drugs(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draw (count, G) standardised levels of each gene under its drug, given past doses."""
         prior = self._prior
-        dosed = self._samples.drug[:, None] == np.arange(self.size)
+        dosed = self._samples.done.targets(self.size)[1]
         seen = prior.standardise(self._samples.levels) * dosed
         precision = prior.drug_sd**-2 + dosed.sum(axis=0)
         mean = seen.sum(axis=0) / precision
@@ -107,7 +120,7 @@ def _families(masks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return distinct, members, np.append(starts, len(masks))
 
 
-@compiled(fastmath={"contract", "arcp"})
+@cached_njit(fastmath={"contract", "arcp"})
 def _add_gene(
     total: np.ndarray,
     gram: np.ndarray,
@@ -129,21 +142,18 @@ def _add_gene(
     density, half, power = np.empty(rows, np.float32), np.float32(0.5), np.float32(shape + 0.5)
     for family in range(len(masks)):
         last = factorise(gram, child, masks[family], columns, lower)
-        intercept = design[columns[0], 0] * lower[0, 0]
+        intercept, given, pivot = solved[0], design[columns[0]], lower[0, 0]
         for r in range(rows):
-            excess[r] = intercept * intercept
+            intercept[r] = given[r] * pivot
+            excess[r] = intercept[r] * intercept[r]
         for i in range(1, last + 1):
             entry, given, pivot = solved[i], design[columns[i]], lower[i, i]
-            shift = lower[i, 0] * intercept * pivot
+            a = lower[i, 0] * pivot
             for r in range(rows):
-                entry[r] = given[r] * pivot - shift
+                entry[r] = given[r] * pivot - a * intercept[r]
             for j in range(1, i - 1, 2):
-                one, two, a, b = (
-                    solved[j],
-                    solved[j + 1],
-                    lower[i, j] * pivot,
-                    lower[i, j + 1] * pivot,
-                )
+                one, a = solved[j], lower[i, j] * pivot
+                two, b = solved[j + 1], lower[i, j + 1] * pivot
                 for r in range(rows):
                     entry[r] -= a * one[r] + b * two[r]
             if i % 2 == 0:
@@ -164,10 +174,13 @@ def _add_gene(
                 row[r] += density[r]
 
 
-@compiled
+@cached_njit
 def _propagate(
     standard: np.ndarray,
     free: np.ndarray,
+    total: np.ndarray,
+    share: np.ndarray,
+    spread: np.ndarray,
     graphs: np.ndarray,
     gram: np.ndarray,
     noise: np.ndarray,
@@ -192,13 +205,16 @@ def _propagate(
             for action in range(actions):
                 if not free[action, child]:
                     continue
-                leverage, mean = 1.0, 0.0
+                leverage, mean, pull = spread[action, child] ** 2, 0.0, share[action, child]
                 for i in range(last):
-                    entry = weight_sd * standard[action, source, columns[i]] if i else intercept_sd
+                    entry = standard[action, source, columns[i]] if i else 1.0
+                    entry -= pull * total[action, columns[i]]
+                    entry *= weight_sd if i else intercept_sd
                     for j in range(i):
                         entry -= lower[i, j] * solved[j]
                     solved[i] = entry * lower[i, i]
                     leverage += solved[i] ** 2
                     mean += lower[last, i] * solved[i]
                 error = math.sqrt(leverage) * noise[source, child] / lower[last, last]
-                standard[action, source, child] = (mean + error) / child_sd
+                offset = pull * total[action, child]
+                standard[action, source, child] = offset + (mean + error) / child_sd

@@ -1,6 +1,5 @@
-"""The prior on a gene's intercept, weights and noise, given its parents."""
+"""The conjugate prior on a gene's intercept, weights and noise, given its parents."""
 
-import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_infoplan.errors import ModelError, OptionError, listed
-from pymc_infoplan.networks.tables import Samples
+from pymc_infoplan.errors import ModelError, OptionError, is_number, listed, number_between
+from pymc_infoplan.networks.tables import Interventions, Samples
 
+DRUG_EFFECTS = ("cut", "shift")
 FARTHEST = 1e5
 """The most scales that a level may lie from its centre before cross-products lose the noise."""
 
@@ -21,10 +21,11 @@ class NetworkPrior:
 
     With ``z = (level - centre) / scale``, each gene follows::
 
-        z = intercept + sum(weight * z[parent]) + Normal(0, sigma)
+        z = intercept + shift + sum(weight * z[parent]) + Normal(0, sigma)
         sigma**2  ~ InverseGamma(shape, shape)
         intercept ~ Normal(0, intercept_sd * sigma)
         weight    ~ Normal(0, weight_sd * sigma)
+        shift     ~ Normal(0, shift_sd * sigma)
 
     Parameters
     ----------
@@ -39,7 +40,20 @@ class NetworkPrior:
         Prior standard deviations, in units of the gene's noise.
     drug_sd : float
         How far a drug is expected to shift its target, in units of the noise, until rows with
-        that drug show it. It affects which action is chosen, never the posterior.
+        that drug show it. With the network's default ``drug_effect="cut"``, it affects which
+        action is chosen, never the posterior.
+    shift_sd : float
+        How far a treatment is expected to shift every gene by routes that the graph leaves out,
+        in units of the noise. Rows with the same knock-out (at any level) and the same drug share
+        their shifts, and observational rows have none. The default, 0, allows no such effects.
+
+    Examples
+    --------
+    With a centre and a scale, a network needs no data:
+
+    >>> import pymc_infoplan as ip
+    >>> ip.GeneNetwork(["a", "b"], prior=ip.NetworkPrior(centre=5.0, scale={"a": 1.0, "b": 0.2}))
+    <GeneNetwork of 2 genes, with 0 rows>
     """
 
     centre: float | Mapping[str, float] | None = None
@@ -48,16 +62,18 @@ class NetworkPrior:
     intercept_sd: float = 1.0
     weight_sd: float = 0.7
     drug_sd: float = 3.0
+    shift_sd: float = 0.0
 
     def __post_init__(self) -> None:
         number_between("shape", self.shape, 0.5, 1000)
         for name in ("intercept_sd", "weight_sd", "drug_sd"):
             number_between(name, getattr(self, name), 0.001, 100)
+        number_between("shift_sd", self.shift_sd, 0, 100)
 
 
 @dataclass(frozen=True, eq=False)
 class FixedPrior:
-    """A `NetworkPrior` with a centre and a scale for each of G genes."""
+    """A `NetworkPrior` with a centre and a scale for each of G genes, and what drugs do."""
 
     centre: np.ndarray
     scale: np.ndarray
@@ -65,6 +81,9 @@ class FixedPrior:
     intercept_sd: float
     weight_sd: float
     drug_sd: float
+    shift_sd: float
+    drugs_cut: bool
+    """Whether a drug cuts its target off from its parents. If not, it shifts it."""
 
     @property
     def child_sd(self) -> float:
@@ -80,12 +99,25 @@ class FixedPrior:
         """Return levels (..., G) as scales from the centre."""
         return (levels - self.centre) / self.scale
 
-    def design(self, levels: np.ndarray, child: int) -> np.ndarray:
-        """Return the rows (R, G + 1) of one gene's regression: genes, then the intercept."""
-        standard = self.standardise(levels)
-        rows = np.column_stack([standard * self.weight_sd, np.full(len(levels), self.intercept_sd)])
-        rows[:, child] = standard[:, child] * self.child_sd
-        return rows
+    def rows(self, levels: np.ndarray) -> np.ndarray:
+        """Return levels (R, G) as rows (R, G + 1) of a regression: genes, then the intercept."""
+        return np.column_stack([self.standardise(levels), np.ones(len(levels))])
+
+    def column_sds(self, child: int) -> np.ndarray:
+        """Return the factors (G + 1,) for the columns of one gene's regression."""
+        sds = np.append(np.full(len(self.centre), self.weight_sd), self.intercept_sd)
+        sds[child] = self.child_sd
+        return sds
+
+    def free(self, done: Interventions) -> np.ndarray:
+        """Return (R, G): true where a gene follows its parents."""
+        clamped, drugged = done.targets(len(self.centre))
+        return ~(clamped | drugged & self.drugs_cut)
+
+    def shift_variance(self, done: Interventions) -> np.ndarray:
+        """Return (R, G): the variance of a free gene's shift, over that of its noise."""
+        _, drugged = done.targets(len(self.centre))
+        return self.shift_sd**2 * (done.treatment != 0)[:, None] + self.drug_sd**2 * drugged
 
     def too_far(self, genes: Sequence[str], levels: np.ndarray) -> str | None:
         """Say which of the levels (R, G), if any, cannot be computed with."""
@@ -98,30 +130,32 @@ class FixedPrior:
         return None
 
 
-def fix_prior(prior: NetworkPrior, genes: Sequence[str], samples: Samples) -> FixedPrior | None:
+def fix_prior(
+    prior: NetworkPrior, genes: Sequence[str], samples: Samples, drug_effect: str
+) -> FixedPrior | None:
     """Fill in a prior's centre and scale; return None if that needs more observational rows."""
+    if not isinstance(drug_effect, str) or drug_effect not in DRUG_EFFECTS:
+        raise OptionError(
+            f"drug_effect must be one of {listed(DRUG_EFFECTS)}; got {drug_effect!r}."
+        )
     centre = _per_gene("centre", prior.centre, genes, above=-np.inf)
     scale = _per_gene("scale", prior.scale, genes, above=0.0)
     if centre is None or scale is None:
-        untouched = samples.levels[samples.free.all(axis=1)]
+        untouched = samples.observational
         if len(untouched) < 2:
             return None
         centre = untouched.mean(axis=0) if centre is None else centre
         scale = _default_scale(genes, untouched) if scale is None else scale
-    fixed = FixedPrior(
-        centre,
-        scale,
-        *map(float, (prior.shape, prior.intercept_sd, prior.weight_sd, prior.drug_sd)),
-    )
+    names = "shape", "intercept_sd", "weight_sd", "drug_sd", "shift_sd"
+    rest = {name: float(getattr(prior, name)) for name in names}
+    fixed = FixedPrior(centre, scale, drugs_cut=drug_effect == "cut", **rest)
     if problem := fixed.too_far(genes, samples.levels):
         raise ModelError(problem)
     return fixed
 
 
 def _default_scale(genes: Sequence[str], untouched: np.ndarray) -> np.ndarray:
-    if constant := [
-        g for g, span in zip(genes, np.ptp(untouched, axis=0), strict=True) if not span
-    ]:
+    if constant := np.array(genes)[np.ptp(untouched, axis=0) == 0].tolist():
         raise ModelError(
             f"The level of {listed(constant)} is constant in the observational rows, so they give "
             "no scale. Add rows, or pass prior=ip.NetworkPrior(scale=...)."
@@ -129,17 +163,6 @@ def _default_scale(genes: Sequence[str], untouched: np.ndarray) -> np.ndarray:
     # One scale for all genes is best where noise is equal, and one each where units differ.
     spread = untouched.std(axis=0, ddof=1)
     return np.sqrt(spread) * np.sqrt(np.median(spread) / 2)
-
-
-def number_between(name: str, value: Any, low: float, high: float) -> float:
-    """Return the argument `name` as a float, if it is one from `low` to `high`."""
-    if not _is_real(value) or not low <= value <= high:
-        raise OptionError(f"{name} must be a number from {low:g} to {high:g}; got {value!r}.")
-    return float(value)
-
-
-def _is_real(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
 def _per_gene(name: str, given: Any, genes: Sequence[str], above: float) -> np.ndarray | None:
@@ -150,7 +173,7 @@ def _per_gene(name: str, given: Any, genes: Sequence[str], above: float) -> np.n
         raise OptionError(f"The prior's {name} names {listed(unknown)}: not genes of this network.")
     for gene in genes:
         value = values.get(gene)
-        if value is None or not _is_real(value) or not above < value < np.inf:
+        if value is None or not is_number(value) or not above < value < np.inf:
             kind = "positive" if above == 0 else "finite"
             raise OptionError(
                 f"The prior's {name} for {gene!r} must be a {kind} number; got {value!r}. "

@@ -1,17 +1,26 @@
 """A network's posterior as a table of edges, and as a NetworkX graph."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
+import arviz as az
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_infoplan.compat import group_of
+from pymc_infoplan.core.compat import group_of
 from pymc_infoplan.errors import OptionError, listed, require
 
 
-def edge_table(genes: Sequence[str], posterior: Any) -> pd.DataFrame:
+class _Planner(Protocol):
+    def posterior(self, name: str) -> xr.DataArray: ...
+
+
+Posterior: TypeAlias = "_Planner | xr.DataTree | az.InferenceData"
+"""A planner, or the result of its `to_arviz`."""
+
+
+def edge_table(genes: Sequence[str], posterior: Posterior) -> pd.DataFrame:
     """Summarise the draws of each edge; see `GeneNetwork.edge_table`."""
     weights = _weights(genes, posterior)
     present = weights != 0

@@ -1,18 +1,21 @@
-"""Populations of graphs from a tempered posterior: drawn exactly, or by Markov chains."""
+"""Populations of graphs from a tempered posterior: drawn exactly, or by Markov chains.
+
+At the inverse temperature beta, the probability of a graph is proportional to
+
+    p(graph | old rows) * p(new rows | graph, old rows) ** beta
+"""
 
 import math
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import softmax
 
-from pymc_infoplan.errors import OptionError, listed
-from pymc_infoplan.networks.exact import MOST_EXACT_GENES, sample_graphs
+from pymc_infoplan.errors import OptionError, listed, number_between
+from pymc_infoplan.networks.exact import MAX_EXACT_GENES, sample_graphs
+from pymc_infoplan.networks.graph_prior import GraphPrior
 from pymc_infoplan.networks.moves import EDGE_MOVES, MIXED_MOVES, walk
-from pymc_infoplan.networks.prior import number_between
-from pymc_infoplan.networks.rules import Rules
 from pymc_infoplan.networks.scores import Statistics
 
 MOVES = ("auto", "exact", "mixed", "edge")
@@ -21,8 +24,8 @@ ANNEALING_STAGES = 40
 """The first draw runs a few long chains, which have time to forget where they began."""
 
 
-class Bridge(NamedTuple):
-    """The posteriors between two states of the data."""
+class TemperingPath(NamedTuple):
+    """The posteriors from beta = 0, given the data `before`, to beta = 1, given those `after`."""
 
     before: Statistics
     after: Statistics
@@ -32,40 +35,28 @@ class Bridge(NamedTuple):
         return self.after.log_marginal(graphs) - self.before.log_marginal(graphs)
 
 
-class GraphSampler(ABC):
-    """A source of graphs that follow `before`, times the added rows' likelihood to a power."""
-
-    @abstractmethod
-    def draw(self, bridge: Bridge, chains: int, draws: int, rng: np.random.Generator) -> np.ndarray:
-        """Return (chains, draws, G) at power 1, for a bridge that starts at the prior."""
-
-    @abstractmethod
-    def move(
-        self, graphs: np.ndarray, bridge: Bridge, power: np.ndarray, rng: np.random.Generator
-    ) -> tuple[np.ndarray, float]:
-        """Renew populations (P, N, G) at their powers (P,); also return the acceptance rate."""
-
-
 @dataclass(frozen=True, eq=False)
-class ExactSampler(GraphSampler):
-    """Independent draws, which owe nothing to the graphs that they replace."""
+class ExactSampler:
+    """Independent draws, which do not depend on the graphs that they replace."""
 
     masks: list[np.ndarray]
 
-    def draw(self, bridge: Bridge, chains: int, draws: int, rng: np.random.Generator) -> np.ndarray:
+    def draw(
+        self, path: TemperingPath, chains: int, draws: int, rng: np.random.Generator
+    ) -> np.ndarray:
         shape = (chains, draws, len(self.masks))
-        return self.move(np.empty(shape, np.int64), bridge, np.ones(chains), rng)[0]
+        return self.move(np.empty(shape, np.int64), path, np.ones(chains), rng)[0]
 
     def move(
-        self, graphs: np.ndarray, bridge: Bridge, power: np.ndarray, rng: np.random.Generator
+        self, graphs: np.ndarray, path: TemperingPath, beta: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, float]:
         ends = [
-            [end.local_scores(child, masks) for end in bridge]
+            [end.local_scores(child, masks) for end in path]
             for child, masks in enumerate(self.masks)
         ]
         moved = np.empty_like(graphs)
-        for value in np.unique(power):
-            alike = power == value
+        for value in np.unique(beta):
+            alike = beta == value
             scores = [(1 - value) * before + value * after for before, after in ends]
             drawn = sample_graphs(self.masks, scores, int(alike.sum()) * graphs.shape[1], rng)
             moved[alike] = drawn.reshape(-1, *graphs.shape[1:])
@@ -73,24 +64,26 @@ class ExactSampler(GraphSampler):
 
 
 @dataclass(frozen=True, eq=False)
-class MarkovSampler(GraphSampler):
+class MarkovSampler:
     """Metropolis moves, with `steps` proposals for each graph returned."""
 
-    rules: Rules
+    rules: GraphPrior
     kinds: np.ndarray
     steps: int
 
-    def draw(self, bridge: Bridge, chains: int, draws: int, rng: np.random.Generator) -> np.ndarray:
-        return np.stack([self._anneal(bridge, draws, rng) for _ in range(chains)])
+    def draw(
+        self, path: TemperingPath, chains: int, draws: int, rng: np.random.Generator
+    ) -> np.ndarray:
+        return np.stack([self._anneal(path, draws, rng) for _ in range(chains)])
 
     def move(
-        self, graphs: np.ndarray, bridge: Bridge, power: np.ndarray, rng: np.random.Generator
+        self, graphs: np.ndarray, path: TemperingPath, beta: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, float]:
         count = graphs.shape[1]
         moved, accepted = np.empty_like(graphs), 0
         for p, population in enumerate(graphs):
             starts = np.ascontiguousarray(population)
-            moved[p], moves = self.walk(starts, count, self.steps, bridge, power[p], rng)
+            moved[p], moves = self.walk(starts, count, self.steps, path, beta[p], rng)
             accepted += moves
         return moved, accepted / (len(graphs) * count * self.steps)
 
@@ -99,38 +92,45 @@ class MarkovSampler(GraphSampler):
         starts: np.ndarray,
         count: int,
         steps: int,
-        bridge: Bridge,
-        power: float,
+        path: TemperingPath,
+        beta: float,
         rng: np.random.Generator,
     ) -> tuple[np.ndarray, int]:
         """Return `count` graphs, shared among chains from `starts`, and the moves accepted."""
         lengths = np.diff(np.arange(len(starts) + 1) * count // len(starts))
-        grams, shapes = np.stack([e.gram for e in bridge]), np.stack([e.shape for e in bridge])
+        grams, shapes = np.stack([e.gram for e in path]), np.stack([e.shape for e in path])
         limits = self.rules.required, self.rules.permitted, self.rules.most
-        return walk(starts, lengths, steps, self.kinds, grams, shapes, float(power), *limits, rng)
+        return walk(starts, lengths, steps, self.kinds, grams, shapes, float(beta), *limits, rng)
 
-    def _anneal(self, bridge: Bridge, draws: int, rng: np.random.Generator) -> np.ndarray:
+    def _anneal(self, path: TemperingPath, draws: int, rng: np.random.Generator) -> np.ndarray:
         """Bring the data in by degrees, dropping the walkers that are left in poor modes."""
         graphs, reached = np.tile(self.rules.required, (WALKERS, 1)), 0.0
-        for power in np.geomspace(1 / bridge.after.shape.sum(), 1, ANNEALING_STAGES):
-            graphs, _ = self.walk(graphs, WALKERS, 4 * self.steps, bridge, reached, rng)
-            weights = softmax((power - reached) * bridge.gain(graphs))
-            graphs, reached = np.repeat(graphs, rng.multinomial(WALKERS, weights), axis=0), power
-        graphs, _ = self.walk(graphs, WALKERS, 20 * self.steps, bridge, 1.0, rng)
-        return self.walk(graphs, draws, 2 * self.steps, bridge, 1.0, rng)[0]
+        for beta in np.geomspace(1 / path.after.shape.sum(), 1, ANNEALING_STAGES):
+            graphs, _ = self.walk(graphs, WALKERS, 4 * self.steps, path, reached, rng)
+            weights = softmax((beta - reached) * path.gain(graphs))
+            graphs, reached = np.repeat(graphs, rng.multinomial(WALKERS, weights), axis=0), beta
+        graphs, _ = self.walk(graphs, WALKERS, 20 * self.steps, path, 1.0, rng)
+        return self.walk(graphs, draws, 2 * self.steps, path, 1.0, rng)[0]
 
 
-def choose_sampler(moves: str, effort: float, rules: Rules) -> GraphSampler:
+GraphSampler = ExactSampler | MarkovSampler
+"""`draw` returns graphs (chains, draws, G) at beta = 1, for a path that starts at the prior.
+
+`move` rejuvenates populations (P, N, G) at their betas (P,), and also returns the acceptance rate.
+"""
+
+
+def choose_sampler(moves: str, effort: float, rules: GraphPrior) -> GraphSampler:
     """Return the sampler that a user's options ask for."""
     genes = len(rules.required)
     if not isinstance(moves, str) or moves not in MOVES:
         raise OptionError(f"moves must be one of {listed(MOVES)}; got {moves!r}.")
     effort = number_between("effort", effort, 0.01, 1000)
-    if moves == "exact" and genes > MOST_EXACT_GENES:
+    if moves == "exact" and genes > MAX_EXACT_GENES:
         raise OptionError(
-            f"moves='exact' serves at most {MOST_EXACT_GENES} genes; got {genes}. Use 'mixed'."
+            f"moves='exact' serves at most {MAX_EXACT_GENES} genes; got {genes}. Use 'mixed'."
         )
-    if moves in ("auto", "exact") and genes <= MOST_EXACT_GENES:
+    if moves in ("auto", "exact") and genes <= MAX_EXACT_GENES:
         if effort != 1:
             raise OptionError(
                 f"effort sets the length of Markov chains, but graphs on {genes} genes are drawn "

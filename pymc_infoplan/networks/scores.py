@@ -1,29 +1,32 @@
-"""The conjugate Gaussian network: sufficient statistics, and the score of a gene's parents.
+"""The marginal likelihood of a graph under the conjugate prior, one factor for each gene.
 
 Levels are standardised and multiplied by the prior's standard deviations, which makes the prior
-precision the identity. All that the data say about a gene is then one matrix of cross-products,
-over the rows in which nothing was done to that gene. Take its rows and columns for the intercept,
-the parents and the gene itself: the Cholesky factor of this block holds the marginal likelihood,
-the posterior of the weights and the predictive of a new row.
+precision the identity. The sufficient statistic of a gene is then one matrix of cross-products,
+over the rows in which that gene follows its parents. Take its rows and columns for the intercept,
+the parents and last the gene itself. With L the Cholesky factor of this block, the gene's score is
+
+    log p(gene | parents) = constant - sum_{i < last} log L[i, i] - 2 * shape * log L[last, last]
+
+The same factor gives the posterior of the weights and the predictive density of a new row.
+Rows that share a shift are first made independent (`shifts`).
 """
 
 import math
 from dataclasses import dataclass
-from functools import partial
 
 import numba
 import numpy as np
 from scipy.special import gammaln
 
+from pymc_infoplan.core.jit import cached_njit
 from pymc_infoplan.networks.prior import FixedPrior
+from pymc_infoplan.networks.shifts import Shifts
 from pymc_infoplan.networks.tables import Samples
-
-compiled = partial(numba.njit, nogil=True, cache=True, error_model="numpy")
 
 
 @dataclass(frozen=True, eq=False)
 class Statistics:
-    """All that some samples say about any graph on G genes."""
+    """The sufficient statistics of some samples, for any graph on G genes."""
 
     gram: np.ndarray
     """(G, G + 1, G + 1): for each child, the identity plus cross-products; the intercept last."""
@@ -35,16 +38,19 @@ class Statistics:
     @classmethod
     def of(cls, samples: Samples, prior: FixedPrior) -> "Statistics":
         """Summarise samples under a prior."""
-        free = samples.free
+        free, given = prior.free(samples.done), prior.rows(samples.levels)
+        shifts = Shifts.of(samples.done, samples, prior)
+        share, log_jacobian = shifts.whitening()
         genes = free.shape[1]
         gram = np.empty((genes, genes + 1, genes + 1))
         for child in range(genes):
-            rows = prior.design(samples.levels[free[:, child]], child)
+            whitened = given - share[:, child, None] * shifts.total
+            rows = whitened[free[:, child]] * prior.column_sds(child)
             gram[child] = np.eye(genes + 1) + rows.T @ rows
         counts = free.sum(axis=0)
         shape = prior.shape + counts / 2
         constant = gammaln(shape) - gammaln(prior.shape) - counts * prior.log_unit
-        return cls(gram, shape, float(constant.sum()))
+        return cls(gram, shape, float(constant.sum() + log_jacobian[free].sum()))
 
     def local_scores(self, child: int, parents: np.ndarray) -> np.ndarray:
         """Return the log marginal likelihood of one gene, less a constant, for masks (F,)."""
@@ -74,13 +80,13 @@ def lowest_bit(_context: object, _mask: object) -> tuple[object, object]:
     return numba.int64(numba.int64), generate
 
 
-@compiled
+@cached_njit
 def workspace(genes: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the arrays that `factorise` fills."""
     return np.empty(genes + 1, np.int64), np.empty((genes + 1, genes + 1))
 
 
-@compiled
+@cached_njit
 def factorise(
     gram: np.ndarray, child: int, parents: int, columns: np.ndarray, lower: np.ndarray
 ) -> int:
@@ -105,7 +111,7 @@ def factorise(
     return last
 
 
-@compiled
+@cached_njit
 def local_score(
     gram: np.ndarray, shape: float, child: int, parents: int, columns: np.ndarray, lower: np.ndarray
 ) -> float:
@@ -117,7 +123,7 @@ def local_score(
     return math.log(shrinkage) + 2 * shape * math.log(lower[last, last])
 
 
-@compiled
+@cached_njit
 def _local_scores(gram: np.ndarray, shape: float, child: int, parents: np.ndarray) -> np.ndarray:
     columns, lower = workspace(len(gram))
     scores = np.empty(len(parents))

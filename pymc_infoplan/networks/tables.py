@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from pymc_infoplan.core import runs
+from pymc_infoplan.core.runs import MEASURE, Columns
 from pymc_infoplan.errors import ActionError, ModelError, OutcomeError, listed
-from pymc_infoplan.runs import Columns
 
-MOST_GENES = 60
+MAX_GENES = 60
 """A set of parents is one 64-bit integer."""
 
 ACTION_COLUMNS = ("knockout", "level", "drug")
-RESERVED = (*ACTION_COLUMNS, "run_id", "measure", "row", "model")
+RESERVED = (*ACTION_COLUMNS, MEASURE, *runs.RESERVED)
 NO_GENE = -1
 
 
@@ -26,22 +27,32 @@ class Interventions(NamedTuple):
     level: np.ndarray
     drug: np.ndarray
 
-    def free(self, genes: int) -> np.ndarray:
-        """Return (R, G): true where a gene follows its parents."""
+    @property
+    def treatment(self) -> np.ndarray:
+        """(R,): a number for each pair of a knock-out, at any level, and a drug; 0 for neither."""
+        return (self.knockout - NO_GENE) * (MAX_GENES + 1) + (self.drug - NO_GENE)
+
+    def targets(self, genes: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return two masks (R, G): the knocked-out genes, and the drugged ones."""
         each = np.arange(genes)
-        return (self.knockout[:, None] != each) & (self.drug[:, None] != each)
+        return self.knockout[:, None] == each, self.drug[:, None] == each
 
 
 class Samples(NamedTuple):
     """R rows of levels of G genes, with what was done."""
 
     levels: np.ndarray  # (R, G), clamps included
-    free: np.ndarray  # (R, G), true where the gene followed its parents
-    drug: np.ndarray  # (R,)
+    done: Interventions
+
+    @property
+    def observational(self) -> np.ndarray:
+        """The levels in the rows in which nothing was done."""
+        return self.levels[self.done.treatment == 0]
 
     def joined(self, other: "Samples") -> "Samples":
         """Return these rows followed by others."""
-        return Samples(*map(np.concatenate, zip(self, other, strict=True)))
+        done = Interventions(*map(np.concatenate, zip(self.done, other.done, strict=True)))
+        return Samples(np.concatenate([self.levels, other.levels]), done)
 
 
 def check_genes(genes: Iterable[str]) -> tuple[str, ...]:
@@ -52,8 +63,8 @@ def check_genes(genes: Iterable[str]) -> tuple[str, ...]:
             "Write GeneNetwork(['a', 'b', ...], data)."
         )
     names = tuple(genes)
-    if not 2 <= len(names) <= MOST_GENES:
-        raise ModelError(f"A network takes from 2 to {MOST_GENES} genes; got {len(names)}.")
+    if not 2 <= len(names) <= MAX_GENES:
+        raise ModelError(f"A network takes from 2 to {MAX_GENES} genes; got {len(names)}.")
     for name in names:
         if not isinstance(name, str) or not name.strip():
             raise ModelError(f"Each gene needs a name, as text; got {name!r}.")
@@ -108,16 +119,19 @@ def read_levels(
         for i, cell in enumerate(columns.get(gene, [None] * len(rows))):
             clamp = done.level[i] if done.knockout[i] == position else None
             levels[i, position] = _level(cell, clamp, gene, rows[i])
-    return Samples(levels, done.free(len(genes)), done.drug)
+    return Samples(levels, done)
 
 
-def read_data(genes: Sequence[str], data: Any) -> tuple[Samples, Interventions]:
+def read_data(genes: Sequence[str], data: Any) -> Samples:
     """Check a user's table of levels, which may be None."""
     table = pd.DataFrame(columns=list(genes)) if data is None else _as_frame(data)
     if repeated := _repeated(table.columns):
         raise ModelError(f"data has more than one column called {listed(repeated)}.")
     if missing := [gene for gene in genes if gene not in table]:
-        raise ModelError(f"data needs a column for each gene, and has none for {listed(missing)}.")
+        raise ModelError(
+            f"data needs a column for each gene, and has none for {listed(missing)}. Its columns "
+            f"are {listed(table)}."
+        )
     if unknown := [name for name in table if name not in (*genes, *ACTION_COLUMNS, "run_id")]:
         raise ModelError(
             f"data has the columns {listed(unknown)}, which are neither genes of this network "
@@ -125,15 +139,38 @@ def read_data(genes: Sequence[str], data: Any) -> tuple[Samples, Interventions]:
         )
     columns = {str(name): table[name].tolist() for name in table}
     rows = [f"data row {label!r}" for label in table.index.tolist()]
+    _check_as_read(genes, table, rows)
     done = read_interventions(genes, columns, rows)
     samples = read_levels(genes, columns, done, rows)
-    for gene, levels, free in zip(genes, samples.levels.T, samples.free.T, strict=True):
+    untouched = ~np.logical_or(*done.targets(len(genes)))
+    for gene, levels, free in zip(genes, samples.levels.T, untouched.T, strict=True):
         if free.sum() > 1 and np.ptp(levels[free]) == 0:
             raise ModelError(
                 f"The level of {gene!r} is constant in data ({levels[free][0]:g}), but the model "
                 "gives every gene some noise. Leave this gene out."
             )
-    return samples, done
+    return samples
+
+
+def _check_as_read(genes: Sequence[str], table: pd.DataFrame, rows: Sequence[str]) -> None:
+    """Name an empty row, or the cells that made pandas read a whole column of levels as text."""
+    if (empty := table.isna().all(axis=1).to_numpy()).any():
+        raise OutcomeError(
+            f"Every level is missing from {rows[int(empty.argmax())]}. Drop empty rows with "
+            "data.dropna(how='all')."
+        )
+    for gene in genes:
+        texts = {
+            row: cell
+            for row, cell in zip(rows, table[gene].tolist(), strict=True)
+            if isinstance(cell, str) and cell.strip() and pd.isna(pd.to_numeric(cell, "coerce"))
+        }
+        if texts:
+            raise OutcomeError(
+                f"The level of {gene!r} in {next(iter(texts))} must be one finite number; got "
+                f"{listed(texts.values())} in this column. Mend these cells, or give pd.read_csv "
+                "the file's decimal= and thousands=."
+            )
 
 
 def _as_frame(data: Any) -> pd.DataFrame:

@@ -1,9 +1,14 @@
-"""The weights of a graph's edges, which the particles integrate out."""
+"""Draws of the weights of a graph's edges, from their normal-inverse-gamma posterior.
+
+Given its parents, a gene's noise variance is inverse gamma, and its weights are Normal around the
+ridge regression estimate. Both come from the Cholesky factor of `scores`.
+"""
 
 import numpy as np
 
+from pymc_infoplan.core.jit import cached_njit
 from pymc_infoplan.networks.prior import FixedPrior
-from pymc_infoplan.networks.scores import Statistics, compiled, factorise, workspace
+from pymc_infoplan.networks.scores import Statistics, factorise, workspace
 
 
 def draw_weights(
@@ -19,7 +24,7 @@ def draw_weights(
     return weights
 
 
-@compiled
+@cached_njit
 def _solve(graphs: np.ndarray, gram: np.ndarray, noise: np.ndarray) -> np.ndarray:
     """Back-substitute in each family's factor. The intercept would come last, and is not needed."""
     count, genes = graphs.shape

@@ -1,1 +1,1 @@
-"""Around the loop: rehearsal, storage, sheets, export and plots."""
+"""A study as an immutable value, and the changes to it: tell, commit, cancel and undo."""

@@ -1,11 +1,11 @@
-"""The warnings about a finished run."""
+"""Convergence checks of finished trees, each of which issues a warning."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from pymc_infoplan.errors import listed, warn
-from pymc_infoplan.trees.growth import Chain, Settings
+from pymc_infoplan.trees.growth import Chain, TreeSettings
 from pymc_infoplan.trees.refinement import FINEST
 
 FEWEST_EFFECTIVE = 100
@@ -13,11 +13,11 @@ WIDEST_GAP = 0.2
 """In log evidence between chains. Losing one mode in five makes such a gap."""
 WIDEST_DRIFT = 0.5
 """In log evidence between the search and the recount of one chain."""
-MOST_STRAYS = 0.3
+MAX_STRAYS = 0.3
 
 
-def warn_of_doubts(
-    grown: Sequence[Chain], asked: int, settings: Settings, axes: Sequence[str], failures: int
+def check_chains(
+    grown: Sequence[Chain], asked: int, settings: TreeSettings, axes: Sequence[str], failures: int
 ) -> None:
     """Warn of each reason to distrust the chains, of which the user asked for `asked`."""
     remedy = "Raise evaluations; beyond about eight dimensions, use another sampler."
@@ -49,7 +49,7 @@ def warn_of_doubts(
             f"A chain's weights have an ESS of only {ess:.1f}, so a few samples make up its draws "
             f"and its evidence. {remedy}"
         )
-    if strays := [chain.strays for chain in grown if chain.strays > MOST_STRAYS]:
+    if strays := [chain.strays for chain in grown if chain.strays > MAX_STRAYS]:
         warn(
             f"A tree has missed mass next to its draws: {max(strays):.0%} of the short random "
             f"walks from them ended where it had seen none. Its evidence is unreliable. {remedy}"

@@ -9,10 +9,10 @@ import math
 import numpy as np
 from scipy import special
 
-from pymc_infoplan.trees.nodes import kernel
+from pymc_infoplan.core.jit import cached_njit
 
 LOOKAHEAD = 1000
-"""T."""
+"""T, the number of further samples."""
 
 LOG_GAP = 3.0
 """How far the threshold lies below the log evidence found so far."""
@@ -43,7 +43,7 @@ def fit_density(log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return centre, spread
 
 
-@kernel
+@cached_njit
 def log_promise(leaf: np.void, ess: float, run_size: int, log_threshold: float) -> float:
     """Return a leaf's log exploration score, which falls as its own estimate becomes good."""
     if leaf["fits"] == 0:

@@ -8,17 +8,23 @@ import numpy as np
 from scipy import special
 
 from pymc_infoplan.trees import audit
-from pymc_infoplan.trees.budget import Meter, OutOfBudget
 from pymc_infoplan.trees.exploration import LOG_GAP, fit_density
 from pymc_infoplan.trees.nodes import Tree
 from pymc_infoplan.trees.pool import Pool
 from pymc_infoplan.trees.propagation import propagate, shares
 from pymc_infoplan.trees.recount import recount
 from pymc_infoplan.trees.refinement import best_cuts
-from pymc_infoplan.trees.runs import BaseSampler, LogLikelihood, Runs, importance
+from pymc_infoplan.trees.runs import (
+    BaseSampler,
+    LogLikelihood,
+    Meter,
+    OutOfBudget,
+    Runs,
+    importance,
+)
 from pymc_infoplan.trees.traversal import traverse
 
-MOST_NODES = 2**17 + 1
+MAX_NODES = 2**17 + 1
 FEWEST_KEPT = 50_000
 """The pool holds this many samples, or four for each draw if that is more."""
 
@@ -33,7 +39,7 @@ COOLING = 0.2
 
 
 @dataclass(frozen=True)
-class Settings:
+class TreeSettings:
     """How to grow a tree. `sample_tree` describes the fields."""
 
     draws: int
@@ -67,12 +73,12 @@ class Chain:
 
 
 def grow(
-    log_likelihood: LogLikelihood, dimensions: int, settings: Settings, rng: np.random.Generator
+    log_likelihood: LogLikelihood, dimensions: int, settings: TreeSettings, rng: np.random.Generator
 ) -> Chain:
     """Grow a tree until the evaluations are used up or the user interrupts."""
     budget, size = settings.evaluations, settings.run_size
     capacity = max(FEWEST_KEPT, 4 * settings.draws)
-    tree = searched = Tree.plant(dimensions, min(budget // size + 1, MOST_NODES))
+    tree = searched = Tree.plant(dimensions, min(budget // size + 1, MAX_NODES))
     pool = Pool(tree, capacity, rng)
     plain = settings.base is importance
     meter = Meter(log_likelihood, int(budget * (SEARCH if plain else SMC_SEARCH)))
@@ -107,7 +113,7 @@ def grow(
 
 
 def _search(
-    tree: Tree, pool: Pool, meter: Meter, settings: Settings, rng: np.random.Generator
+    tree: Tree, pool: Pool, meter: Meter, settings: TreeSettings, rng: np.random.Generator
 ) -> None:
     size = cost = settings.run_size
     log_threshold = -math.inf

@@ -1,12 +1,10 @@
 """The tree, as one array of records. A node's two children come after it, side by side."""
 
-import math
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 
-kernel = numba.njit(cache=True, error_model="numpy")
+from pymc_infoplan.core.jit import cached_njit
 
 NODE = np.dtype(
     [
@@ -92,7 +90,7 @@ class Tree:
         return found
 
 
-@kernel
+@cached_njit
 def _narrow(nodes: np.ndarray, chosen: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> None:
     for row in range(len(chosen)):
         child = chosen[row]
@@ -104,10 +102,3 @@ def _narrow(nodes: np.ndarray, chosen: np.ndarray, lower: np.ndarray, upper: np.
             else:
                 lower[row, axis] = max(lower[row, axis], above["cut"])
             child = nodes[child]["parent"]
-
-
-@kernel
-def log_add(a: float, b: float) -> float:
-    """Return log(exp(a) + exp(b))."""
-    high, low = max(a, b), min(a, b)
-    return high if low == -math.inf else high + math.log1p(math.exp(low - high))

@@ -1,14 +1,26 @@
 """The picture of a tree's boxes."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
+import arviz as az
 import numpy as np
+import xarray as xr
 
-from pymc_infoplan.compat import group_of
+from pymc_infoplan.core.compat import group_of
 from pymc_infoplan.errors import OptionError, listed, whole_number
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
-def plot_partition(result: Any, x: str, y: str, *, chain: int = 0, ax: Any = None) -> Any:
+
+def plot_partition(
+    result: "xr.DataTree | az.InferenceData",
+    x: str,
+    y: str,
+    *,
+    chain: int = 0,
+    ax: "Axes | None" = None,
+) -> "Axes":
     """Draw the boxes of an inference tree over two variables, with its draws on top.
 
     With more than two dimensions, boxes overlap as seen from these two. A variable whose prior
@@ -28,6 +40,14 @@ def plot_partition(result: Any, x: str, y: str, *, chain: int = 0, ax: Any = Non
     Returns
     -------
     matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> with pm.Model():
+    ...     mu = pm.Normal("mu", shape=2)
+    ...     y = pm.Normal("y", mu**2, 0.2, observed=[1.0, 1.0])
+    ...     result = ip.sample_tree(evaluations=20_000, random_seed=0, progressbar=False)
+    >>> ax = ip.plot_partition(result, "mu[0]", "mu[1]")
     """
     partition = group_of(result, "partition")
     if partition is None:
@@ -48,14 +68,13 @@ def plot_partition(result: Any, x: str, y: str, *, chain: int = 0, ax: Any = Non
     outlines = np.stack([corners[:, [0, 1, 1, 0], 0], corners[:, [0, 0, 1, 1], 1]], -1)
     boxes = list(np.unique(outlines, axis=0))
     ax.add_collection(collections.PolyCollection(boxes, facecolors="none", ec="0.4", lw=0.3))
-    ax.scatter(*points.T, s=3, color="#D55E00", alpha=0.5, linewidths=0, zorder=2)
-    for i, (limit, label) in enumerate(
-        [(ax.set_xlim, ax.set_xlabel), (ax.set_ylim, ax.set_ylabel)]
-    ):
+    ax.scatter(points[:, 0], points[:, 1], s=3, color="#D55E00", alpha=0.5, linewidths=0, zorder=2)
+    for i, axis in enumerate([ax.xaxis, ax.yaxis]):
         # The outermost boxes reach as far as the prior does, which would leave nothing to see.
         low, high = points[:, i].min(), points[:, i].max()
         margin = (high - low) / 2 or 1.0
-        limit(max(low - margin, lower[:, i].min()), min(high + margin, upper[:, i].max()))
+        limits = max(low - margin, lower[:, i].min()), min(high + margin, upper[:, i].max())
+        ax.set(**{f"{'xy'[i]}lim": limits})
         suffix = " (prior quantile)" if shown["is_quantile"][i] else ""
-        label(f"{names[i]}{suffix}", parse_math=False)
+        axis.set_label_text(f"{names[i]}{suffix}", parse_math=False)
     return ax

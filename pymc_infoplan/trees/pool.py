@@ -8,9 +8,10 @@ node's own and the share is applied when they are read.
 
 import numpy as np
 
+from pymc_infoplan.core.resampling import relative_weights, systematic
 from pymc_infoplan.trees.nodes import Tree
 from pymc_infoplan.trees.propagation import shares
-from pymc_infoplan.trees.runs import Runs, scaled, systematic
+from pymc_infoplan.trees.runs import Runs
 
 Samples = tuple[np.ndarray, np.ndarray, np.ndarray]
 """Points (N, D), the nodes that drew them (N,), and their log weights there (N,)."""
@@ -49,8 +50,8 @@ class Pool:
         points, owners, log_weights = self._joined()
         log_factors, order = shares(self._tree)
         by_place = np.argsort(order[owners], kind="stable")
-        weights = scaled((log_weights + log_factors[owners])[by_place])[0]
-        picked = by_place[systematic(weights[None], count, self._rng)[0]]
+        weights = relative_weights((log_weights + log_factors[owners])[by_place])[0]
+        picked = by_place[systematic(weights, count, 1 - self._rng.random())]
         return points[self._rng.permutation(picked)]
 
     def _joined(self) -> Samples:

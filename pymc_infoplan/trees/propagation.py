@@ -12,8 +12,9 @@ import math
 
 import numpy as np
 
+from pymc_infoplan.core.jit import cached_njit
 from pymc_infoplan.trees.exploration import log_promise
-from pymc_infoplan.trees.nodes import Tree, kernel, log_add
+from pymc_infoplan.trees.nodes import Tree
 
 KAPPA = 1.0
 """The smoothness in tau = sqrt(omega ** 2 + (1 + kappa) * variance of the weights)."""
@@ -35,7 +36,7 @@ def shares(tree: Tree) -> tuple[np.ndarray, np.ndarray]:
     return log_factors, order
 
 
-@kernel
+@cached_njit
 def _propagate(
     nodes: np.ndarray, start: np.ndarray, climb: bool, run_size: int, log_threshold: float
 ) -> None:
@@ -45,7 +46,7 @@ def _propagate(
             index = nodes[index]["parent"] if climb else -1
 
 
-@kernel
+@cached_njit
 def _update(nodes: np.ndarray, index: int, run_size: int, log_threshold: float) -> None:
     node = nodes[index]
     runs, ess = node["runs"], 1.0
@@ -65,13 +66,14 @@ def _update(nodes: np.ndarray, index: int, run_size: int, log_threshold: float) 
     node["visits"] = runs + left["visits"] + right["visits"]
     node["preference"] = 1 - (runs / node["visits"]) ** 2
     here, below = 2 * np.log(runs / node["visits"]), math.log(node["preference"])
-    children = log_add(left["log_evidence"], right["log_evidence"])
-    node["log_evidence"] = log_add(here + own, below + children)
-    node["log_tau"] = log_add(here + own_tau, below + log_add(left["log_tau"], right["log_tau"]))
-    node["log_promise"] = log_add(left["log_promise"], right["log_promise"])
+    children = np.logaddexp(left["log_evidence"], right["log_evidence"])
+    node["log_evidence"] = np.logaddexp(here + own, below + children)
+    children_tau = np.logaddexp(left["log_tau"], right["log_tau"])
+    node["log_tau"] = np.logaddexp(here + own_tau, below + children_tau)
+    node["log_promise"] = np.logaddexp(left["log_promise"], right["log_promise"])
 
 
-@kernel
+@cached_njit
 def _descend(
     nodes: np.ndarray, log_factors: np.ndarray, order: np.ndarray, counts: np.ndarray
 ) -> None:

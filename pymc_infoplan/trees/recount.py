@@ -10,11 +10,11 @@ import contextlib
 
 import numpy as np
 
-from pymc_infoplan.trees.budget import Meter, OutOfBudget
+from pymc_infoplan.core.resampling import logsumexp, relative_weights
 from pymc_infoplan.trees.nodes import Tree
 from pymc_infoplan.trees.pool import Pool
 from pymc_infoplan.trees.propagation import propagate
-from pymc_infoplan.trees.runs import BaseSampler, log_sums, scaled
+from pymc_infoplan.trees.runs import BaseSampler, Meter, OutOfBudget
 
 BLOCK = 8192
 """Samples for one call of the base sampler."""
@@ -47,7 +47,7 @@ def recount(
         tree.add_runs(chosen, runs.log_sum, runs.log_square)
         # Of what `propagate` computes, the pool needs only this.
         means = nodes["log_sum"][leaves] - np.log(np.maximum(nodes["runs"][leaves], 1))
-        nodes["log_evidence"][0] = log_sums(means)[0]
+        nodes["log_evidence"][0] = logsumexp(means)
         pool.add(chosen, runs)
 
     before, block = meter.spent, max(BLOCK // size, 1)
@@ -55,7 +55,7 @@ def recount(
         run(leaves[start : start + block])
     cost, turn = (meter.spent - before) // len(leaves), 0
 
-    tau = scaled(searched.nodes["log_tau"][leaves])[0]
+    tau = relative_weights(searched.nodes["log_tau"][leaves])[0]
     edges = (tau / tau.sum() + np.sqrt(tau) / np.sqrt(tau).sum()).cumsum() / 2
     with contextlib.suppress(OutOfBudget):
         while meter.left >= cost:

@@ -1,12 +1,14 @@
-"""Where to cut a box: at the candidate that concentrates the mass most, by the loss
+"""Where to cut a box: at the candidate that concentrates the mass most.
 
-omega_left * log(volume_left / omega_left) + omega_right * log(volume_right / omega_right)
+With omega the evidence on one side of the cut, the candidate minimises the sum over both sides of
+
+    omega * log(volume / omega)
 """
 
 import numpy as np
 from scipy import special
 
-from pymc_infoplan.trees.nodes import kernel
+from pymc_infoplan.core.jit import cached_njit
 
 BINS = 16
 CANDIDATES = np.arange(4, 13)
@@ -49,7 +51,7 @@ def _flattened(log_weights: np.ndarray) -> np.ndarray:
     return np.exp(gaps * (-LOG_RANGE / np.maximum(reach, LOG_RANGE)))
 
 
-@kernel
+@cached_njit
 def _histograms(
     points: np.ndarray, weights: np.ndarray, lower: np.ndarray, scale: np.ndarray, out: np.ndarray
 ) -> None:

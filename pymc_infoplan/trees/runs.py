@@ -1,12 +1,41 @@
-"""What a base sampler returns, and the plainest of them: importance sampling from the prior."""
+"""What a base sampler takes and returns, and the simplest one: importance sampling from the prior.
+
+A run in a box gives N points whose weights sum to an unbiased estimate of the mean likelihood
+there. For importance sampling the points are uniform, and each weight is ``likelihood / N``.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from pymc_infoplan.core.resampling import relative_weights
+
 LogLikelihood = Callable[[np.ndarray], np.ndarray]
 """Points of the cube (N, D) to values (N,), which may be -inf but are never NaN."""
+
+
+class OutOfBudget(Exception):
+    """The runs in progress cannot be finished."""
+
+
+class Meter:
+    """A likelihood that counts its evaluations and will not exceed their limit."""
+
+    def __init__(self, log_likelihood: LogLikelihood, limit: int) -> None:
+        self._function, self.limit, self.spent = log_likelihood, limit, 0
+
+    @property
+    def left(self) -> int:
+        """The evaluations still allowed."""
+        return self.limit - self.spent
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        if len(points) > self.left:
+            raise OutOfBudget
+        values = self._function(points)
+        self.spent += len(points)
+        return values
 
 
 @dataclass(frozen=True)
@@ -52,23 +81,8 @@ def uniform(
     return np.ascontiguousarray(points.mT)
 
 
-def scaled(log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return weights relative to the largest on the last axis, and its logarithm (0 for none)."""
-    top = log_weights.max(-1)
-    top = np.where(top > -np.inf, top, 0.0)
-    return np.exp(log_weights - top[..., None]), top
-
-
 def log_sums(log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the logarithms of the sum of weights and of their squares, over the last axis."""
-    weights, top = scaled(log_weights)
+    weights, top = relative_weights(log_weights)
     with np.errstate(divide="ignore"):
         return top + np.log(weights.sum(-1)), 2 * top + np.log(np.vecdot(weights, weights))
-
-
-def systematic(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Resample each row of weights (P, N), none all zero; return the indices, (P, count)."""
-    edges = weights.cumsum(1)
-    edges = np.minimum(np.floor(edges / edges[:, -1:] * count + rng.random((len(edges), 1))), count)
-    copies = np.diff(edges.astype(np.int64), axis=1, prepend=0)
-    return np.repeat(np.arange(weights.size), copies.ravel()).reshape(-1, count) % weights.shape[1]

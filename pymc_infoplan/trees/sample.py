@@ -1,26 +1,28 @@
 """`sample_tree`: inference trees as a PyMC sampler."""
 
-import math
-import numbers
 from collections.abc import Callable
-from typing import Any
+from numbers import Real
+from typing import Any, Literal
 
+import arviz as az
 import numpy as np
 import pymc as pm
+import xarray as xr
+from numpy.typing import ArrayLike
 
+from pymc_infoplan.core.progress import Advance, progress
 from pymc_infoplan.errors import ModelError, OptionError, fraction, whole_number
-from pymc_infoplan.model.cube import Cube
-from pymc_infoplan.progress import Advance, progress
-from pymc_infoplan.trees.checks import warn_of_doubts
-from pymc_infoplan.trees.growth import Chain, Settings, grow
+from pymc_infoplan.trees.checks import check_chains
+from pymc_infoplan.trees.growth import Chain, TreeSettings, grow
+from pymc_infoplan.trees.prior.transform import PriorTransform
 from pymc_infoplan.trees.result import as_posterior
 from pymc_infoplan.trees.runs import BaseSampler, importance
 from pymc_infoplan.trees.smc import smc
 
-Estimate = Callable[[dict[str, np.ndarray], np.random.Generator], Any]
+ExtraLikelihood = Callable[[dict[str, np.ndarray], np.random.Generator], ArrayLike]
 
 BASES: dict[str, BaseSampler] = {"importance": importance, "smc": smc}
-MOST_DRAWS = 1_000_000
+MAX_DRAWS = 1_000_000
 
 
 def sample_tree(
@@ -29,13 +31,13 @@ def sample_tree(
     chains: int = 4,
     model: pm.Model | None = None,
     evaluations: int = 1_000_000,
-    base: str = "importance",
-    log_likelihood: Estimate | None = None,
-    delta: float = Settings.delta,
-    beta: float = Settings.beta,
-    random_seed: Any = None,
+    base: Literal["importance", "smc"] = "importance",
+    log_likelihood: ExtraLikelihood | None = None,
+    delta: float = TreeSettings.delta,
+    beta: float = TreeSettings.beta,
+    random_seed: int | np.random.Generator | None = None,
     progressbar: bool = True,
-) -> Any:
+) -> "xr.DataTree | az.InferenceData":
     """Sample a posterior with many modes, and estimate its evidence, by inference trees.
 
     The prior is mapped to the unit cube, and a tree cuts the cube into boxes: finely where the
@@ -65,7 +67,7 @@ def sample_tree(
         The weight of exploration against exploitation, from 0 to 1, until late in the run. At 0
         the tree is "naive", and goes where it has already found mass.
     beta
-        The size of the optimism that keeps every box being visited.
+        The weight of the upper confidence bonus, which keeps every box being visited.
     random_seed
         An integer, a NumPy generator, or None.
     progressbar
@@ -87,6 +89,17 @@ def sample_tree(
     -----
     InfoplanWarning
         If the likelihood was NaN anywhere, chains disagree, the ESS is tiny, or mass was missed.
+
+    Examples
+    --------
+    A posterior with modes at -1 and 1:
+
+    >>> with pm.Model():
+    ...     x = pm.Normal("x")
+    ...     y = pm.Normal("y", x**2, 0.1, observed=1.0)
+    ...     result = ip.sample_tree(evaluations=20_000, random_seed=0, progressbar=False)
+    >>> round(float((result.posterior["x"] > 0).mean()), 1)
+    0.5
     """
     chains = whole_number("chains", chains, 1, 1000)
     settings = _settings(draws, evaluations, base, delta, beta)
@@ -98,38 +111,34 @@ def sample_tree(
     model = pm.Model.get_context(error_if_none=False) if model is None else model
     if not isinstance(model, pm.Model):
         raise ModelError(f"Pass a pm.Model as model=, or call this in its context; got {model!r}.")
-    cube = Cube(model)
+    prior = PriorTransform(model)
 
     grown: list[Chain] = []
     with progress("Growing trees", chains * settings.evaluations, progressbar) as advance:
-        likelihood = _Likelihood(cube, log_likelihood, advance)
+        likelihood = _Likelihood(prior, log_likelihood, advance)
         for rng in streams:
             likelihood.rng = rng
-            chain = grow(likelihood, len(cube.axes), settings, rng)
+            chain = grow(likelihood, len(prior.axes), settings, rng)
             if chain.interrupted and grown:
                 break
             _require_draws(chain, likelihood.failures)
             grown.append(chain)
             if chain.interrupted:
                 break
-    result = as_posterior(cube, grown, settings, extra=log_likelihood is not None)
-    warn_of_doubts(grown, chains, settings, cube.axes, likelihood.failures)
+    result = as_posterior(prior, grown, settings, extra=log_likelihood is not None)
+    check_chains(grown, chains, settings, prior.axes, likelihood.failures)
     return result
 
 
-def _settings(draws: Any, evaluations: Any, base: Any, delta: Any, beta: Any) -> Settings:
+def _settings(draws: Any, evaluations: Any, base: Any, delta: Any, beta: Any) -> TreeSettings:
     if not isinstance(base, str) or base not in BASES:
         raise OptionError(f"base must be 'importance' or 'smc'; got {base!r}.")
     if isinstance(evaluations, float) and evaluations.is_integer():
         evaluations = int(evaluations)
-    if (
-        isinstance(beta, bool)
-        or not isinstance(beta, numbers.Real)
-        or not 0 <= float(beta) < math.inf
-    ):
+    if isinstance(beta, bool) or not (isinstance(beta, Real) and 0 <= float(beta) < np.inf):
         raise OptionError(f"beta must be a number, 0 or more; got {beta!r}.")
-    return Settings(
-        whole_number("draws", draws, 1, MOST_DRAWS),
+    return TreeSettings(
+        whole_number("draws", draws, 1, MAX_DRAWS),
         whole_number("evaluations", evaluations, 1000, 10**11),
         BASES[base],
         fraction("delta", delta),
@@ -139,13 +148,12 @@ def _settings(draws: Any, evaluations: Any, base: Any, delta: Any, beta: Any) ->
 
 def _streams(random_seed: Any, chains: int) -> list[np.random.Generator]:
     try:
-        return np.random.default_rng(np.random.default_rng(random_seed).integers(2**63)).spawn(
-            chains
-        )
+        seed = np.random.default_rng(random_seed).integers(2**63)
     except (TypeError, ValueError):
         raise OptionError(
             f"random_seed must be None, a generator or an integer, 0 or more; got {random_seed!r}."
         ) from None
+    return np.random.default_rng(seed).spawn(chains)
 
 
 class _Likelihood:
@@ -153,12 +161,12 @@ class _Likelihood:
 
     rng: np.random.Generator
 
-    def __init__(self, cube: Cube, estimate: Estimate | None, advance: Advance) -> None:
-        self._cube, self._estimate, self._advance = cube, estimate, advance
+    def __init__(self, prior: PriorTransform, f: ExtraLikelihood | None, advance: Advance) -> None:
+        self._prior, self._f, self._advance = prior, f, advance
         self.failures = 0
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
-        values = self._cube.log_likelihood(points, self._extra if self._estimate else None)
+        values = self._prior.log_likelihood(points, self._extra if self._f else None)
         if (values == np.inf).any():
             raise ModelError(
                 "The log likelihood is +inf at some points, so the posterior cannot be "
@@ -171,9 +179,9 @@ class _Likelihood:
         return values
 
     def _extra(self, named: dict[str, np.ndarray]) -> np.ndarray:
-        assert self._estimate is not None
+        assert self._f is not None
         count = len(next(iter(named.values())))
-        values = np.asarray(self._estimate({k: np.array(x) for k, x in named.items()}, self.rng))
+        values = np.asarray(self._f({k: np.array(x) for k, x in named.items()}, self.rng))
         if values.shape != (count,) or values.dtype.kind not in "fiu":
             raise OptionError(
                 f"log_likelihood must return one number for each point, with shape ({count},); "

@@ -1,22 +1,25 @@
-"""Sequential Monte Carlo in a box: temper from its prior to its posterior, resampling and moving.
+"""Sequential Monte Carlo in a box, tempered from the prior to the posterior.
 
-A run is several small, independent sweeps. Some more, the pilots, set the temperatures and the
-proposals and are then thrown away. No sweep that counts adapts to its own particles, so its
-evidence is unbiased however small it is. A particle keeps the likelihood that it was accepted
-with, which makes all of this exact for a noisy, unbiased likelihood as well.
+Each stage raises the inverse temperature beta, multiplies the weights by ``likelihood ** step``,
+resamples, and rejuvenates by Metropolis steps. A run is several small, independent sweeps. Some
+more, the pilots, set the temperatures and the proposals and are then thrown away. No sweep that
+counts adapts to its own particles, so its evidence is unbiased however small it is. A particle
+keeps the likelihood that it was accepted with, which makes all of this exact for a noisy, unbiased
+likelihood as well (the pseudo-marginal method of Andrieu and Roberts 2009).
 
 Arrays are (R, S, n, ...), for S sweeps of n particles.
 """
 
 import numpy as np
 
-from pymc_infoplan.trees.runs import LogLikelihood, Runs, log_sums, scaled, systematic, uniform
+from pymc_infoplan.core.resampling import logsumexp, relative_weights, systematic, tempering_step
+from pymc_infoplan.trees.runs import LogLikelihood, Runs, log_sums, uniform
 
 SWEEPS = 8
 PILOTS = 2
 KEPT_ESS = 0.5
 """Each step in temperature leaves the pilots this share of their effective sample size."""
-MOST_STAGES = 200
+MAX_STAGES = 200
 
 
 def smc(
@@ -32,27 +35,29 @@ def smc(
     points = uniform(lower, upper, shape[1] * shape[2], rng).reshape(*shape, dimensions)
     values = log_likelihood(points.reshape(-1, dimensions)).reshape(shape)
     origins = np.broadcast_to(np.arange(shape[2]), shape).copy()
-    log_weights, power = np.zeros(shape), np.zeros(boxes)
+    log_weights, beta = np.zeros(shape), np.zeros(boxes)
 
     active = np.arange(boxes)
-    for stage in range(MOST_STAGES):
-        step = rest = 1 - power[active]
-        if stage < MOST_STAGES - 1:
-            step = _next_step(values[active, :PILOTS].reshape(len(active), -1), rest)
+    for stage in range(MAX_STAGES):
+        step = rest = 1 - beta[active]
+        if stage < MAX_STAGES - 1:
+            pilots = values[active, :PILOTS].reshape(len(active), -1)
+            even = np.zeros(pilots.shape)
+            step = tempering_step(even, pilots, rest, KEPT_ESS, log_range=64.0, bisections=10)
         log_weights[active] += step[:, None, None] * values[active]
-        power[active] += step
+        beta[active] += step
         active = active[step < rest]
         if not len(active):
             break
         weights = log_weights[active]
-        log_weights[active] = log_sums(weights)[0][..., None] - np.log(shape[2])
+        log_weights[active] = logsumexp(weights)[..., None] - np.log(shape[2])
         index = (active[:, None, None], np.arange(shape[1])[:, None], _resample(weights, rng))
         origins[active] = origins[index]
         box = lower[active], upper[active]
-        moved = _move(log_likelihood, points[index], values[index], power[active], *box, rng)
+        moved = _move(log_likelihood, points[index], values[index], beta[active], *box, rng)
         points[active], values[active] = moved
 
-    log_estimates = log_sums(log_weights[:, PILOTS:])[0] - np.log(shape[2])
+    log_estimates = logsumexp(log_weights[:, PILOTS:]) - np.log(shape[2])
     final = log_weights[:, PILOTS:].reshape(boxes, size) - np.log(size)
     sweeps = np.arange(boxes * SWEEPS).reshape(boxes, SWEEPS, 1)
     families = np.full(final.size, -np.inf)
@@ -61,33 +66,17 @@ def smc(
     return Runs(kept, final, *log_sums(families.reshape(boxes, size)), log_estimates)
 
 
-def _next_step(values: np.ndarray, rest: np.ndarray) -> np.ndarray:
-    """Return the largest rise in power, up to `rest` (R,), that particles (R, N) can bear."""
-    wanted = KEPT_ESS * np.isfinite(values).sum(1)
-
-    def bearable(step: np.ndarray) -> np.ndarray:
-        weights = scaled(step[:, None] * values)[0]
-        return weights.sum(1) ** 2 >= wanted * np.vecdot(weights, weights)
-
-    low, high = np.full(len(rest), -64.0), np.zeros(len(rest))
-    for _ in range(10):
-        middle = (low + high) / 2
-        good = bearable(rest * np.exp(middle))
-        low, high = np.where(good, middle, low), np.where(good, high, middle)
-    return np.where(bearable(rest), rest, rest * np.exp(low))
-
-
 def _resample(log_weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    weights = scaled(log_weights)[0].reshape(-1, log_weights.shape[-1])
-    weights[~weights.any(1)] = 1.0
-    return systematic(weights, weights.shape[1], rng).reshape(log_weights.shape)
+    weights = relative_weights(log_weights)[0]
+    weights[~weights.any(-1)] = 1.0
+    return systematic(weights, weights.shape[-1], 1 - rng.random(weights.shape[:-1]))
 
 
 def _move(
     log_likelihood: LogLikelihood,
     points: np.ndarray,
     values: np.ndarray,
-    power: np.ndarray,
+    beta: np.ndarray,
     lower: np.ndarray,
     upper: np.ndarray,
     rng: np.random.Generator,
@@ -106,6 +95,6 @@ def _move(
         fresh = np.full(values.shape, -np.inf)
         if inside.any():
             fresh[inside] = log_likelihood(proposed[inside])
-        accepted = fresh > values - rng.standard_exponential(values.shape) / power[:, None, None]
+        accepted = fresh > values - rng.standard_exponential(values.shape) / beta[:, None, None]
         points[accepted], values[accepted] = proposed[accepted], fresh[accepted]
     return points, values

@@ -12,7 +12,8 @@ import math
 
 import numpy as np
 
-from pymc_infoplan.trees.nodes import Tree, kernel, log_add
+from pymc_infoplan.core.jit import cached_njit
+from pymc_infoplan.trees.nodes import Tree
 
 LOG_DISCOUNT = 3.0
 """How far a leaf's log tau drops while its new children wait for their first runs."""
@@ -30,7 +31,7 @@ def traverse(tree: Tree, count: int, delta: float, beta: float, may_split: bool)
     return chosen[:found]
 
 
-@kernel
+@cached_njit
 def _traverse(
     nodes: np.ndarray, size: int, capacity: int, delta: float, beta: float, chosen: np.ndarray
 ) -> tuple[int, int]:
@@ -61,12 +62,12 @@ def _traverse(
             node = nodes[index]
             left, right = nodes[node["left"]], nodes[node["left"] + 1]
             node["visits"] += runs
-            node["log_tau"] = log_add(left["log_tau"], right["log_tau"])
-            node["log_promise"] = log_add(left["log_promise"], right["log_promise"])
+            node["log_tau"] = np.logaddexp(left["log_tau"], right["log_tau"])
+            node["log_promise"] = np.logaddexp(left["log_promise"], right["log_promise"])
     return found, size
 
 
-@kernel
+@cached_njit
 def _better_child(nodes: np.ndarray, first: int, delta: float, beta: float) -> int:
     left, right = nodes[first], nodes[first + 1]
     reward = (1 - delta) * _share(left["log_tau"], right["log_tau"])
@@ -77,6 +78,6 @@ def _better_child(nodes: np.ndarray, first: int, delta: float, beta: float) -> i
     return first if left_score >= right_score else first + 1
 
 
-@kernel
+@cached_njit
 def _share(log_own: float, log_other: float) -> float:
     return 0.5 if log_own == log_other else 1 / (1 + math.exp(log_other - log_own))

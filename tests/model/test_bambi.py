@@ -93,7 +93,9 @@ def made_up_fit(model):
         ("y ~ offset(log(hours)) + poly(u, 2)", {"family": "poisson"}),
     ],
 )
-def test_the_recipe_gives_bambis_predictions(formula, options):
+def test_the_recipe_gives_bambis_predictions(formula, options, monkeypatch):
+    # The draws are no posterior, so a search for modes would move them.
+    monkeypatch.setattr("pymc_infoplan.model.problem.searchable", lambda *size: False)
     page, rows = run(RECIPE), table(6, 1)
     model = bmb.Model(formula, table(60, 0), **options)
     model.build()

@@ -1,19 +1,21 @@
 """Four genes, worked out by enumeration and textbook formulas, with none of the library's code."""
 
+import dataclasses
 import itertools
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import special, stats
 
 import pymc_infoplan as ip
+from pymc_infoplan.core.runs import Run
 from pymc_infoplan.problem import Setup
-from pymc_infoplan.runs import Run
 
 GENES = ["a", "b", "c", "d"]
 CENTRE, SCALE = np.array([1.0, 2.0, -1.0, 0.5]), np.array([0.5, 0.8, 0.4, 0.6])
-SHAPE, INTERCEPT_SD, WEIGHT_SD = 2.5, 1.5, 0.8
+SHAPE, INTERCEPT_SD, WEIGHT_SD, DRUG_SD = 2.5, 1.5, 0.8, 3.0
 PRIOR = ip.NetworkPrior(
     centre=dict(zip(GENES, CENTRE, strict=True)),
     scale=dict(zip(GENES, SCALE, strict=True)),
@@ -21,6 +23,30 @@ PRIOR = ip.NetworkPrior(
     intercept_sd=INTERCEPT_SD,
     weight_sd=WEIGHT_SD,
 )
+
+
+class Model(NamedTuple):
+    """What a network allows for. Here each shift is one more column of a regression."""
+
+    shift_sd: float = 0.0
+    drug_effect: str = "cut"
+
+    @property
+    def options(self):
+        prior = dataclasses.replace(PRIOR, shift_sd=self.shift_sd)
+        return {"prior": prior, "drug_effect": self.drug_effect}
+
+    def follows(self, child, knockout, drug):
+        return GENES[child] != knockout and (GENES[child] != drug or self.drug_effect == "shift")
+
+    def shift_sds(self, child):
+        """Return the prior sd of each shift that this gene has, by knock-out and drug."""
+        pairs = list(itertools.product(["", *GENES], repeat=2))[1:]
+        sds = {x: np.hypot(self.shift_sd, DRUG_SD * (x[1] == GENES[child])) for x in pairs}
+        return {x: sd for x, sd in sds.items() if sd and self.follows(child, *x)}
+
+
+PLAIN = Model()
 
 
 def experiment(rng, knockout=None, level=0.0, drug=None):
@@ -69,12 +95,16 @@ def as_points(matrices):
     return np.einsum("npc,p->nc", matrices, 2 ** np.arange(matrices.shape[1]))
 
 
-def regression(data, child, parents):
+def regression(data, child, parents, model=PLAIN):
     """Return the design, the response and the prior sds, over the rows where the child is free."""
-    done = data.reindex(columns=["knockout", "drug"])
-    z = (data.loc[~(done == GENES[child]).any(axis=1), GENES].to_numpy(float) - CENTRE) / SCALE
-    design = np.column_stack([np.ones(len(z)), z[:, parents]])
-    return design, z[:, child], np.array([INTERCEPT_SD] + [WEIGHT_SD] * len(parents))
+    cells = data.reindex(columns=["knockout", "drug"]).to_numpy(object)
+    done, shifts = [*map(tuple, np.where(pd.isna(cells), "", cells))], model.shift_sds(child)
+    z = (data[GENES].to_numpy(float) - CENTRE) / SCALE
+    marks = [[each == pair for each in done] for pair in shifts]
+    design = np.column_stack([np.ones(len(z)), z[:, parents], *marks])
+    sds = np.array([INTERCEPT_SD, *[WEIGHT_SD] * len(parents), *shifts.values()])
+    free = np.array([model.follows(child, *each) for each in done], bool)
+    return design[free], z[free, child], sds
 
 
 def by_family(term):
@@ -85,9 +115,9 @@ def by_family(term):
     )
 
 
-def log_marginals(data):
+def log_marginals(data, model=PLAIN):
     def term(child, parents):
-        design, y, sds = regression(data, child, list(parents))
+        design, y, sds = regression(data, child, list(parents), model)
         if not len(y):
             return 0.0
         spread = np.eye(len(y)) + (design * sds**2) @ design.T
@@ -101,32 +131,38 @@ def edge_probabilities(log_weights):
     return np.tensordot(special.softmax(log_weights), all_graphs(), 1)
 
 
-def coefficients(data, child, parents):
+def coefficients(data, child, parents, model=PLAIN):
     """Return the mean, scale matrix, noise scale squared and degrees of freedom of a family."""
-    design, y, sds = regression(data, child, list(parents))
+    design, y, sds = regression(data, child, list(parents), model)
     covariance = np.linalg.inv(np.diag(sds**-2) + design.T @ design)
     mean = covariance @ design.T @ y
     freedom = 2 * SHAPE + len(y)
     return mean, covariance, (2 * SHAPE + y @ y - y @ design @ mean) / freedom, freedom
 
 
-def conditional(data, child, parents):
+def conditional(data, child, parents, model=PLAIN, knockout=None, drug=None):
     """Return a function from standardised rows to the Student-t of the child's next value."""
-    mean, covariance, noise, freedom = coefficients(data, child, parents)
+    mean, covariance, noise, freedom = coefficients(data, child, parents, model)
+    marks = [pair == (knockout or "", drug or "") for pair in model.shift_sds(child)]
 
     def given(z):
-        design = np.column_stack([np.ones(len(z)), z[:, list(parents)]])
+        design = np.column_stack(
+            [np.ones(len(z)), z[:, list(parents)], np.tile(marks, (len(z), 1))]
+        )
         leverage = 1 + np.sum(design @ covariance * design, axis=1)
         return freedom, design @ mean, np.sqrt(noise * leverage)
 
     return given
 
 
-def information(data, knockout, samples=10_000):
-    """Return the mutual information between the graph and one more row, to about 0.005 nats."""
+def information(data, knockout, samples=10_000, model=PLAIN, drug=None):
+    """Return the mutual information between the graph and one more row, to about 0.005 nats.
+
+    A drug must be one that shifts its target.
+    """
     rng = np.random.default_rng(0)
-    log_posterior = special.log_softmax(log_marginals(data))
-    family = cache(lambda child, parents: conditional(data, child, parents))
+    log_posterior = special.log_softmax(log_marginals(data, model))
+    family = cache(lambda child, parents: conditional(data, child, parents, model, knockout, drug))
     rows = []
     for graph, count in zip(
         all_graphs(), rng.multinomial(samples, np.exp(log_posterior)), strict=True

@@ -3,8 +3,7 @@ import pandas as pd
 import pytest
 
 import pymc_infoplan as ip
-from pymc_infoplan.problem import Setup
-from pymc_infoplan.runs import as_column
+from pymc_infoplan.core.runs import as_column
 from tests.networks import reference as ref
 
 DATA = ref.table()
@@ -48,6 +47,8 @@ def test_bad_genes(genes, message):
         (changed(10, "a", None), "'a' is missing from data row 10"),
         (changed(3, "b", np.inf), "'b' in data row 3 must be one finite number"),
         (changed(3, "b", "n/a"), "'b' in data row 3 .* got 'n/a'"),
+        (changed(3, "b", "1,5").astype({"b": str}), "row 3 .* got '1,5' in this column"),
+        (DATA.reindex(range(len(DATA) + 1)), "Every level is missing from data row 11"),
         (changed(2, "knockout", "z"), "knockout of data row 2 is 'z'"),
         (changed(2, "drug", 1), "drug of data row 2 is 1"),
         (changed(8, "b", 0.3), "'b' is clamped to 0 in data row 8, but .* 0.3"),
@@ -104,12 +105,12 @@ def test_planning_with_under_two_observational_rows_needs_a_prior(data, prior):
 @pytest.mark.parametrize("name", ["likelihood", "outcomes", "idata", "sampler", "move", "target"])
 def test_options_for_pymc_models_are_refused(name):
     with pytest.raises(ip.InfoplanError, match=f"{name}= makes no sense for a gene network"):
-        ip.GeneNetwork(ref.GENES, DATA)._problem(Setup(example={}, **{name: "edges"}))
+        ip.Planner(ip.GeneNetwork(ref.GENES, DATA), {"knockout": [None]}, **{name: "edges"})
 
 
 def test_blanks_of_every_kind_mean_nothing_was_done():
     blanks = np.array([None, np.nan, "", pd.NA, "b"], dtype=object)
-    checked = ref.problem().check_actions({"drug": blanks, "level": np.full(5, np.nan)})
+    checked = ref.problem().schema.check_actions({"drug": blanks, "level": np.full(5, np.nan)})
     assert {name: column.tolist() for name, column in checked.items()} == {
         "knockout": [None] * 5,
         "level": [0.0] * 5,
@@ -130,7 +131,9 @@ def test_blanks_of_every_kind_mean_nothing_was_done():
 )
 def test_bad_actions(actions, message):
     with pytest.raises(ip.InfoplanError, match=message):
-        ref.problem().check_actions({name: as_column(cells) for name, cells in actions.items()})
+        ref.problem().schema.check_actions(
+            {name: as_column(cells) for name, cells in actions.items()}
+        )
 
 
 @pytest.mark.parametrize(
@@ -145,15 +148,15 @@ def test_bad_actions(actions, message):
 )
 def test_bad_outcomes(outcome, message):
     with pytest.raises(ip.InfoplanError, match=message):
-        ref.problem().check_outcome({"knockout": "a"}, outcome)
+        ref.problem().schema.check_outcome({"knockout": "a"}, outcome)
 
 
 def test_a_clamped_gene_need_not_be_measured():
-    outcome = ref.problem().check_outcome(
+    outcome = ref.problem().schema.check_outcome(
         {"knockout": "d", "level": 0.4}, {"a": 0, "b": 1, "c": -1}
     )
     assert outcome == LEVELS
-    observed, constant = ref.problem(changed(9, "c", None)).data()
+    observed, constant = ref.problem(changed(9, "c", None)).quantities.data()
     np.testing.assert_array_equal(observed["levels"], DATA[ref.GENES])
     assert constant["knockout"].values.tolist() == [""] * 8 + ["b", "c", ""]
 

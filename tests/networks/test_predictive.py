@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from pymc_infoplan.runs import Run, action_at, take
+from pymc_infoplan.core.runs import Run, action_at, take
 from tests.networks import reference as ref
 
 POINTS = ref.as_points(ref.all_graphs())
@@ -25,7 +25,7 @@ def test_density_of_an_outcome_is_the_likelihood_of_telling_it():
     assert density.shape == (5, 60, 400)
     for a, s in np.ndindex(5, 2):
         action = action_at(ACTIONS, a)
-        outcome = problem.check_outcome(action, predictive.named(outcomes[a, -s], a))
+        outcome = problem.schema.check_outcome(action, predictive.named(outcomes[a, -s], a))
         told = problem.log_likelihood(POINTS[100:500], [Run("new", action, outcome)], history)
         np.testing.assert_allclose(density[a, -s], told, atol=1e-4)
 

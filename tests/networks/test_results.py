@@ -7,7 +7,7 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import pymc_infoplan as ip
-from pymc_infoplan.compat import as_result
+from pymc_infoplan.core.compat import as_result
 
 GENES = ["$\\nonsense$", "_b", "c"]
 NETWORK = ip.GeneNetwork(GENES)

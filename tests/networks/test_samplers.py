@@ -27,7 +27,7 @@ def counts(points):
 @pytest.mark.parametrize("rows", [0, 8, 60])
 def test_edges_match_enumeration(moves, rows):
     data = ref.table(rows) if rows else None
-    points = ref.problem(data, moves=moves).draw([], 4, 2500, np.random.default_rng(1), False)
+    points = ref.problem(data, moves=moves).draw([], (4, 2500), np.random.default_rng(1), False)
     expected = ref.edge_probabilities(ref.log_marginals(data) if rows else np.zeros(543))
     np.testing.assert_allclose(frequencies(points), expected, atol=0.02)
 
@@ -35,7 +35,7 @@ def test_edges_match_enumeration(moves, rows):
 @each_sampler
 def test_prior_is_uniform_over_the_graphs_that_the_rules_allow(moves):
     rules = {"max_parents": 2, "required": [("c", "a")], "forbidden": [("b", "d"), ("d", "c")]}
-    points = ref.problem(moves=moves, **rules).draw([], 2, 5000, np.random.default_rng(2), False)
+    points = ref.problem(moves=moves, **rules).draw([], (2, 5000), np.random.default_rng(2), False)
     g = ref.all_graphs()
     allowed = (g.sum(axis=1).max(axis=1) <= 2) & (g[:, 2, 0] > g[:, 1, 3] + g[:, 3, 2])
     found = counts(points)
@@ -82,7 +82,7 @@ def test_exact_prior_on_ten_genes_has_the_known_number_of_roots():
     assert sum(totals) == 4175098976430598143
     prior = ip.NetworkPrior(centre=0, scale=1)
     problem = ref.problem(genes=list("abcdefghij"), prior=prior, max_parents=9)
-    points = problem.draw([], 1, 20_000, np.random.default_rng(5), False)[0]
+    points = problem.draw([], (1, 20_000), np.random.default_rng(5), False)[0]
     found = np.bincount((points == 0).sum(axis=1), minlength=11)[1:] / 20_000
     np.testing.assert_allclose(found, np.array(totals) / sum(totals), atol=0.012)
 
@@ -90,7 +90,7 @@ def test_exact_prior_on_ten_genes_has_the_known_number_of_roots():
 def test_markov_chains_agree_with_exact_draws_on_twelve_genes():
     data, rng = ref.chain_of_genes(12, 25), np.random.default_rng(7)
     exact, mixed = (
-        frequencies(ref.problem(data, list(data), None, moves=m).draw([], 4, 2000, rng, False))
+        frequencies(ref.problem(data, list(data), None, moves=m).draw([], (4, 2000), rng, False))
         for m in ("exact", "mixed")
     )
     np.testing.assert_allclose(mixed, exact, atol=0.06)
@@ -99,7 +99,7 @@ def test_markov_chains_agree_with_exact_draws_on_twelve_genes():
 def test_the_largest_network_gets_acyclic_graphs_with_its_strong_edges():
     data = ref.chain_of_genes(60, 300)
     problem = ref.problem(data, list(data), None, max_parents=2, effort=0.1)
-    edges = adjacency(problem.draw([], 1, 50, np.random.default_rng(8), False)[0]).astype(float)
+    edges = adjacency(problem.draw([], (1, 50), np.random.default_rng(8), False)[0]).astype(float)
     assert edges.sum(axis=1).max() == 2
     assert not np.linalg.matrix_power(edges, 60).any()
     assert np.diagonal(edges + edges.mT, 1, axis1=1, axis2=2).mean() > 0.9

@@ -4,8 +4,8 @@ import pytest
 from scipy import integrate, special, stats
 
 import pymc_infoplan as ip
+from pymc_infoplan.core.runs import Run
 from pymc_infoplan.networks.scores import adjacency
-from pymc_infoplan.runs import Run
 from tests.networks import reference as ref
 
 POINTS = ref.as_points(ref.all_graphs())
@@ -44,7 +44,7 @@ def test_local_score_matches_numerical_integration():
 
 def exact_edges(data, prior=None):
     problem = ref.problem(data, prior=prior)
-    return ref.edge_probabilities(problem._statistics([]).log_marginal(POINTS))
+    return ref.edge_probabilities(problem.statistics([]).log_marginal(POINTS))
 
 
 @pytest.mark.parametrize("factor", [1e-9, -3.0, 1e12])
@@ -65,8 +65,8 @@ def test_rescaling_one_gene_matters_unless_each_gene_has_its_own_scale():
 def test_weights_follow_their_student_t_posterior_in_the_units_of_the_data():
     data = ref.table()
     points = np.tile([0, 0b0001, 0, 0b0110], (40_000, 1))
-    drawn = ref.problem(data).variables(points, [], None, np.random.default_rng(0))
-    assert drawn["weights"].dims == ("sample", "parent", "child")
+    drawn = ref.problem(data).quantities.variables(points, [], None, np.random.default_rng(0))
+    assert drawn["weights"].dims == ("__sample__", "parent", "child")
     np.testing.assert_array_equal(drawn["weights"] != 0, drawn["edges"])
     weights = drawn["weights"].sel(parent=["b", "c"], child="d").values
     weights = weights * ref.SCALE[1:3] / ref.SCALE[3]
@@ -103,6 +103,6 @@ def test_fingerprint_notices_a_changed_network(change):
     options = {"prior": ip.NetworkPrior(centre=0, scale=1)}
     points = np.array([[0, 1, 0, 6], [0, 0, 0, 0]])
     before, after = (
-        ref.problem(**given).fingerprint(points) for given in (options, options | change)
+        ref.problem(**given).log_prior(points) for given in (options, options | change)
     )
     assert np.abs(after - before).max() > 0.01

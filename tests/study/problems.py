@@ -21,6 +21,29 @@ def arms_model():
     return model
 
 
+def plates_model(plates=("P1", "P2"), centred=False):
+    """A line whose intercept varies between plates, with known scales."""
+    with pm.Model(coords={"plates": plates}) as model:
+        plate, x = pm.Data("plate", np.zeros(0, dtype=int)), pm.Data("x", np.zeros(0))
+        typical = pm.Normal("typical")
+        if centred:
+            effect = pm.Normal("effect", typical, 0.7, dims="plates")
+        else:
+            z = pm.Normal("z", dims="plates")
+            effect = pm.Deterministic("effect", typical + 0.7 * z, dims="plates")
+        pm.Normal("y", effect[plate] + pm.Normal("slope") * x, 0.5, observed=np.zeros(0))
+    return model
+
+
+def subjects_model():
+    with pm.Model(coords={"subjects": [101, 102], "part": ["a", "b"]}) as model:
+        who, x = pm.Data("who", np.zeros(0, dtype=int)), pm.Data("x", np.zeros(0))
+        weight = pm.Data("weight", [0.7, 0.8], dims="subjects")
+        own = pm.Normal("own", weight, pm.HalfNormal("spread"), dims=("part", "subjects"))
+        pm.Normal("y", own[0, who] + own[1, who] * x, 1, observed=np.zeros(0))
+    return model
+
+
 def two_outcomes_model():
     with pm.Model() as model:
         x, a = pm.Data("x", np.zeros(0)), pm.Normal("a")

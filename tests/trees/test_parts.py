@@ -7,14 +7,13 @@ import pytest
 from scipy import special, stats
 
 from pymc_infoplan.trees import growth
-from pymc_infoplan.trees.budget import Meter
 from pymc_infoplan.trees.exploration import fit_density
-from pymc_infoplan.trees.growth import Settings, grow
+from pymc_infoplan.trees.growth import TreeSettings, grow
 from pymc_infoplan.trees.pool import Pool
 from pymc_infoplan.trees.propagation import shares
 from pymc_infoplan.trees.recount import recount
 from pymc_infoplan.trees.refinement import best_cuts
-from pymc_infoplan.trees.runs import importance
+from pymc_infoplan.trees.runs import Meter, importance
 from pymc_infoplan.trees.smc import smc
 
 
@@ -23,7 +22,7 @@ def peak(points, sd=0.02):
     return stats.norm.logpdf(points, 0.4, sd).sum(1)
 
 
-@pytest.mark.parametrize("settings", [Settings(10, 20_000), Settings(10, 200_000, smc)])
+@pytest.mark.parametrize("settings", [TreeSettings(10, 20_000), TreeSettings(10, 200_000, smc)])
 def test_the_root_holds_every_nodes_share_and_leaves_tile_the_cube(settings):
     rng = np.random.default_rng(0)
     tree = grow(peak, 3, settings, rng).tree
@@ -75,7 +74,7 @@ def test_smc_evidence_is_unbiased_with_few_particles():
 def test_the_recount_is_unbiased_after_a_poor_search():
     rng = np.random.default_rng(0)
     broad = functools.partial(peak, sd=0.09)
-    tree = grow(broad, 4, Settings(1, 2000), rng).tree
+    tree = grow(broad, 4, TreeSettings(1, 2000), rng).tree
     trees = [recount(tree, Meter(broad, 2000), importance, 16, 1, rng)[0] for _ in range(200)]
     estimates = [fresh.nodes["log_evidence"][0] for fresh in trees]
     assert abs(np.exp(estimates).mean() - 1) < 3 * stats.sem(np.exp(estimates)) < 0.03
@@ -90,8 +89,8 @@ def test_memory_is_bounded_and_the_answer_survives(monkeypatch):
 
     monkeypatch.setattr(Pool, "add", watched)
     monkeypatch.setattr(growth, "FEWEST_KEPT", 0)
-    monkeypatch.setattr(growth, "MOST_NODES", 41)
-    chain = grow(peak, 3, Settings(1000, 500_000), np.random.default_rng(0))
+    monkeypatch.setattr(growth, "MAX_NODES", 41)
+    chain = grow(peak, 3, TreeSettings(1000, 500_000), np.random.default_rng(0))
     assert chain.tree.size == 41 and max(sizes) <= 8000
     assert chain.log_evidence == pytest.approx(0, abs=4 / np.sqrt(chain.ess))
     np.testing.assert_allclose(chain.draws.mean(0), 0.4, atol=0.002)

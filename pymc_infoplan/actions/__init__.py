@@ -1,1 +1,0 @@
-"""Candidate actions, and the choice among them."""

@@ -1,0 +1,1 @@
+"""What every other package uses: runs, labels, files, resampling and progress bars."""

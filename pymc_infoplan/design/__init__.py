@@ -1,0 +1,1 @@
+"""Candidate actions, the constraints on them, and the search for the best."""

@@ -1,0 +1,176 @@
+"""Estimates of expected information gain, with their joint Monte Carlo error.
+
+All actions are scored on the same particles, so their errors are correlated. To first order an
+error is a sum of the particles' influences. Summed in batches, as in the method of batch means,
+
+    covariance = influence @ influence.T + diag(unseen**2)
+
+This gives standard errors, and the probability that each action is the best. Propositions are
+those of Zheng, Pacheco and Fisher (2018).
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Self, TypeVar
+
+import numpy as np
+
+BATCHES = 128
+"""Neighbouring particles are correlated, so their influences are summed in this many batches."""
+
+SATURATED_FROM = 0.2
+"""From this `saturation` on, the particles are too few and an estimate is a lower bound."""
+
+ROUNDING = 1e-13
+"""The error in nats that rounding can leave in any estimate."""
+
+RESOLVED_FROM = 3
+"""A score is told from noise once it is this many times the noise's standard error."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The expected information gain `mi` of A actions, in nats. Fields are (A,) unless noted."""
+
+    mi: np.ndarray
+    influence: np.ndarray
+    """(A, BATCHES): the estimates' covariance is ``influence @ influence.T``."""
+    saturation: np.ndarray
+    """The mean share of the weight that an outcome gives to the particle that produced it."""
+    excess: np.ndarray
+    """A rough guess at the information beyond `mi`, which serves to rank saturated actions."""
+    samples: np.ndarray
+    """The number of outer samples."""
+    coarseness: np.ndarray
+    """With bins, the size of the correction for having few particles in each."""
+    floor: np.ndarray
+    """The highest score that noise could give to an action that teaches nothing."""
+    unseen: np.ndarray
+    """The standard error that the influences do not show, taken as independent between actions."""
+
+    @property
+    def se(self) -> np.ndarray:
+        shared = np.einsum("ab,ab->a", self.influence, self.influence, dtype=float)
+        return np.asarray(np.sqrt(shared + self.unseen**2 + ROUNDING**2))
+
+    @property
+    def saturated(self) -> np.ndarray:
+        return self.saturation >= SATURATED_FROM
+
+    @property
+    def ranking_score(self) -> np.ndarray:
+        """`mi`, raised where it is only a lower bound, so that such actions can be told apart."""
+        return self.mi + np.where(self.saturated, self.excess, 0.0)
+
+    def take(self, index: np.ndarray) -> Self:
+        return type(self)(*(getattr(self, field.name)[index] for field in fields(self)))
+
+    def replaced(self, index: np.ndarray, other: "Estimate") -> "Estimate":
+        """Return a copy in which the actions at `index` have the estimates of `other`."""
+        result = self.take(np.arange(len(self.mi)))
+        result.put(index, other)
+        return result
+
+    def put(self, index: np.ndarray, other: "Estimate") -> None:
+        """Do as `replaced`, in place."""
+        for field in fields(self):
+            getattr(self, field.name)[index] = getattr(other, field.name)
+
+    def condensed(self) -> Self:
+        """Return it with the same `se` and no covariance, in a tenth of the memory."""
+        shared = np.einsum("ab,ab->a", self.influence, self.influence, dtype=float)
+        nothing = np.zeros((len(shared), 0), dtype=self.influence.dtype)
+        return replace(self, influence=nothing, unseen=np.sqrt(shared + self.unseen**2))
+
+    @classmethod
+    def mean_of(cls, parts: Sequence["Estimate"]) -> "Estimate":
+        """Do as `average`, for two parts or more."""
+        names = [field.name for field in fields(cls) if field.name != "influence"]
+        means = {x: np.mean([getattr(part, x) for part in parts], axis=0) for x in names}
+        each = np.array([part._sampled() for part in parts])
+        spread = each.T - np.mean(each, axis=0)[:, None]
+        influence = batched(spread / np.sqrt(len(parts) * (len(parts) - 1)))
+        # The conditions may share particles, so the noise that sets the floor does not average out.
+        means["unseen"] = np.maximum(means["unseen"], means["floor"] / RESOLVED_FROM)
+        return cls(influence=influence, **means)
+
+    def _sampled(self) -> np.ndarray:
+        """Return the figure whose error is `se`."""
+        return self.mi
+
+
+AnyEstimate = TypeVar("AnyEstimate", bound=Estimate)
+
+
+def concatenate(parts: Sequence[AnyEstimate]) -> AnyEstimate:
+    """Join the estimates of several blocks of actions."""
+    kind, names = type(parts[0]), [field.name for field in fields(parts[0])]
+    return kind(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
+
+
+def average(parts: Sequence[Estimate]) -> Estimate:
+    """Average estimates of the same actions under independent conditions, such as outcomes."""
+    return parts[0] if len(parts) == 1 else parts[0].mean_of(parts)
+
+
+def batch_edges(count: int) -> np.ndarray:
+    """Return where each batch of `count` particles starts, and where the last ends."""
+    steps = np.arange(BATCHES + 1)
+    return steps * count // BATCHES if count > BATCHES else np.minimum(steps, count)
+
+
+def batched(influence: np.ndarray) -> np.ndarray:
+    """Sum influences (A, N) over neighbours, giving (A, BATCHES)."""
+    count = influence.shape[1]
+    if count <= BATCHES:
+        return np.pad(influence, ((0, 0), (0, BATCHES - count))).astype(np.float32)
+    return np.add.reduceat(influence, batch_edges(count)[:-1], axis=1).astype(np.float32)
+
+
+@functools.cache
+def _noise() -> np.ndarray:
+    """Fixed, antithetic draws (BATCHES, 1000), which serve as a cubature rule."""
+    half = np.random.default_rng(0).standard_normal((BATCHES, 500), dtype=np.float32)
+    return np.concatenate([half, -half], axis=1)
+
+
+def chance_of_best(
+    value: np.ndarray,
+    influence: np.ndarray,
+    unseen: np.ndarray | None = None,
+    worth: Callable[[np.ndarray], np.ndarray] | None = None,
+) -> np.ndarray:
+    """Return how often each action wins in draws from the estimates' joint Normal (Prop. 4).
+
+    `unseen` holds further, independent standard errors. `worth` turns draws (A, K) of the values
+    into what is compared.
+    """
+    chance = np.zeros(len(value))
+    best = np.argmax(value)
+    if np.isinf(value[best]):
+        return (value == value[best]) / np.sum(value == value[best])
+    gap, unseen = value[best] - value, np.zeros(len(value)) if unseen is None else unseen
+    reach = np.linalg.norm(influence - influence[best], axis=1) + unseen + unseen[best]
+    contenders = np.arange(len(value)) if worth else np.flatnonzero(gap <= 4 * reach)
+    noise = _noise()[: influence.shape[1], : None if len(contenders) > 1 else 1]
+    for seed, part in enumerate(np.array_split(noise, 1 + len(contenders) // 4000, axis=1)):
+        trial = influence[contenders] @ part
+        if unseen.any():
+            own = np.random.default_rng(seed + 1).standard_normal(trial.shape, dtype=np.float32)
+            trial += unseen[contenders, None] * own
+        if worth:
+            trial = worth(trial + value[:, None])
+        else:
+            trial -= gap[contenders, None].astype(np.float32)
+        winners = trial == trial.max(axis=0)
+        chance[contenders] += winners @ (1 / winners.sum(axis=0))
+    return chance / chance.sum()
+
+
+def deviation(se: np.ndarray, samples: np.ndarray, epsilon: float, robust: bool) -> np.ndarray:
+    """Return the bound c of Prop. 3, with the variance that a standard error implies."""
+    if not robust:
+        return se / np.sqrt(2 * epsilon)
+    level = 1 + np.log(1 / epsilon)
+    return np.asarray(np.sqrt(2) * level * se / (1 + np.sqrt(1 - 2 * level / samples)))

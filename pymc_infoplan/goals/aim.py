@@ -1,0 +1,64 @@
+"""What ``target=`` takes beside names: an object that says what the study is for."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pymc_infoplan.goals.goal import Goal
+from pymc_infoplan.goals.information import Information
+from pymc_infoplan.goals.target import TargetInformation
+from pymc_infoplan.problem import Problem
+
+if TYPE_CHECKING:
+    from pymc_infoplan.design.box import Box
+    from pymc_infoplan.design.tables import Table
+
+Names = str | Sequence[str] | None
+
+
+class Aim(ABC):
+    """A goal as the user states it, before it has met a model. It is an immutable value.
+
+    Its members have underscores because its subclasses are public. `storage/targets.py` lists them.
+    """
+
+    _default_cost: ClassVar[float] = 1.0
+
+    @abstractmethod
+    def _goal(self, problem: Problem, candidates: "Table | Box") -> Goal:
+        """Return the goal for a problem and the planner's own candidates, or say why it has none.
+
+        This is called again after `add_levels`, on `load`, and for each ``ask(target=...)``.
+        """
+
+    @abstractmethod
+    def _arguments(self) -> Mapping[str, Any]:
+        """Return the keywords that make it again: plain values, arrays, Series, tables or a Box."""
+
+    def _shown(self) -> Names:
+        """Return what `expected_sd` and the course plot show; None for the free variables."""
+        return None
+
+
+def goal_for(problem: Problem, target: Aim | Names, candidates: "Table | Box") -> Goal:
+    """Return the goal that ``target=`` sets."""
+    if isinstance(target, Aim):
+        return target._goal(problem, candidates)
+    whole = problem.quantities.target(target) is None
+    return Information() if whole else TargetInformation(copy.copy(target))
+
+
+def shown_by(target: Aim | Names) -> Names:
+    """Return the names of the quantities that stand for a target in tables and plots."""
+    return target._shown() if isinstance(target, Aim) else target
+
+
+def default_cost(target: Aim | Names) -> float:
+    """Return what a run costs unless the user says: 0 where costs are subtracted from scores."""
+    return target._default_cost if isinstance(target, Aim) else 1.0
+
+
+def arguments_of(aim: Aim) -> Mapping[str, Any]:
+    """Return the keywords from which its class makes an aim again."""
+    return aim._arguments()

@@ -1,1 +1,0 @@
-"""Estimators of mutual information and their error bars. Arrays only."""

@@ -1,0 +1,1 @@
+"""A smooth unknown function of the action, added to the location of an outcome."""

@@ -1,0 +1,265 @@
+"""Experiments whose actions set a model's `pm.Data` inputs.
+
+The graph of each outcome is rebuilt with the action in place of the data, and so with one row, or
+a few, in place of all. Whatever else has a value for each row must be the same in every row, or be
+a latent that each row draws afresh; otherwise the model is refused.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph import Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.shape import Shape
+
+from pymc_infoplan.errors import ActionError, ModelError, UnusedInputs, listed
+from pymc_infoplan.model.experiment.effects import is_row_effect
+from pymc_infoplan.model.experiment.experiment import Experiment, JointRows, Quantity
+from pymc_infoplan.model.graph.distributions import batch_ndim, leaves
+from pymc_infoplan.model.graph.rewriting import depends, is_tensor
+from pymc_infoplan.model.graph.row_axis import OldRows, OwnValues, rewrite, sources
+
+OTHER_WAYS = """Or leave the model as it is, and say how a new measurement arises:
+
+    ip.Planner(model, {"x": [...]}, likelihood=lambda m, x: pm.Normal.dist(m["a"] + m["b"] * x, 1))
+
+or choose among the rows that the model already has:
+
+    ip.Planner(model, ip.Rows("y"))"""
+
+GP_FORM = """For a latent Gaussian process, put it over all sites, and let the action index them:
+
+    f = gp.prior("f", X=all_sites)
+    pm.Normal("y", f[pm.Data("site", measured_sites)], sigma, observed=y)"""
+
+
+def experiment_from_data(
+    model: pm.Model,
+    outcomes: Sequence[Variable],
+    observed: Sequence[Variable],
+    example: Mapping[str, np.ndarray],
+    own: OwnValues,
+) -> Experiment | JointRows:
+    """Return the experiment for actions with the shapes and types of `example`."""
+    for name, value in example.items():
+        if model[name].ndim - value.ndim not in (0, 1):
+            raise ActionError(
+                f"The action {name!r} has shape {value.shape}, but its pm.Data has shape "
+                f"{own(model[name]).shape}. Give one row of it, or a value with as many dimensions."
+            )
+    single = {name for name, value in example.items() if value.ndim < model[name].ndim}
+    lengths = {len(own(rv)) for rv in outcomes if rv.ndim}
+    whole = {name: value for name, value in example.items() if name not in single and value.ndim}
+    resized = any(value.shape != own(model[name]).shape for name, value in whole.items())
+    schedules = {name for name in whole if len(own(model[name])) in lengths}
+
+    def attempt(per_row: set[str], as_declared: bool = False) -> Experiment | JointRows:
+        return _Builder(model, outcomes, example, per_row, own, as_declared).build()
+
+    if single:
+        return attempt(single | {name for name in schedules if len(whole[name]) == 1})
+    if not observed and not resized:
+        return attempt(set(), as_declared=True)
+    try:
+        return attempt(schedules)
+    except ModelError as error:
+        # A vector input may be as long as the data by chance.
+        try:
+            return attempt(set())
+        except ModelError:
+            raise error from None
+
+
+class _Builder:
+    """Rewrites outcomes for new rows, taking in what else turns out to have rows."""
+
+    def __init__(
+        self,
+        model: pm.Model,
+        outcomes: Sequence[Variable],
+        example: Mapping[str, np.ndarray],
+        per_row: set[str],
+        own: OwnValues,
+        as_declared: bool,
+    ) -> None:
+        self.model, self.outcomes, self.own = model, outcomes, own
+        self.example, self.per_row, self.as_declared = example, per_row, as_declared
+        self.named = {*model.basic_RVs, *outcomes}
+        self.inputs = {
+            name: pt.tensor(name, dtype=value.dtype, shape=value.shape)
+            for name, value in example.items()
+        }
+        self.new: dict[Variable, Variable] = {}
+        self.rows: dict[Variable, np.ndarray] = {}
+        self.whole: dict[Variable, np.ndarray] = {}
+        self.effects: list[Variable] = []
+        counts = set()
+        for name, value in example.items():
+            data = model[name]
+            self.new[data] = pt.atleast_Nd(self.inputs[name], n=data.ndim)
+            if name in per_row:
+                table = value if value.ndim == data.ndim else value[None]
+                self.rows[data] = table[0]
+                counts.add(len(table))
+            else:
+                self.whole[data] = value
+        if len(counts) > 1:
+            raise ActionError(
+                f"The inputs {listed(sorted(per_row))} give different numbers of rows, "
+                f"{listed(sorted(counts))}, for one action. Give each the same number."
+            )
+        self.count = max(counts, default=1)
+
+    def build(self) -> Experiment | JointRows:
+        if self.per_row and not all(map(batch_ndim, self.outcomes)):
+            return self._joint_rows()
+        for rv in self.outcomes:
+            self._stand_in(rv)
+        while True:
+            try:
+                quantities = {rv: self._quantity(rv) for rv in [*self.outcomes, *self.effects]}
+                break
+            except OldRows as old:
+                self._take_in(old)
+        self._check_priors()
+        outcomes = {rv.name: quantities[rv] for rv in self.outcomes}
+        effects = {rv.name: quantities[rv] for rv in self.effects}
+        self._check_used([x for quantity in quantities.values() for x in quantity.leaves.values()])
+        return Experiment(self.inputs, outcomes, effects)
+
+    def _has_rows(self, rv: Variable) -> bool:
+        return batch_ndim(rv) > 0 and not self.as_declared
+
+    def _stand_in(self, rv: Variable) -> None:
+        value = self.own(rv)
+        if self._has_rows(rv):
+            shape = (self.count, *value.shape[1:])
+            self.rows[rv] = value[0] if len(value) else np.zeros(shape[1:], rv.dtype)
+        else:
+            shape = value.shape
+            self.whole[rv] = value
+        self.new[rv] = pt.tensor(rv.name, dtype=rv.dtype, shape=shape)
+
+    def _quantity(self, rv: Variable) -> Quantity:
+        spans = leaves(rv, self.named)
+        fresh, axes = rewrite(list(spans), self.new, self.rows, self.whole, self.own)
+        for (leaf, ndim), has_rows in zip(spans.items(), axes, strict=True):
+            if not self._has_rows(rv) or not leaf.ndim:
+                continue
+            if any(has_rows[1:]) and not has_rows[0]:
+                raise ModelError(
+                    f"The rows of {rv.name!r} are not along its first axis. Transpose it."
+                )
+            old = len(self.own(leaf))
+            spanning = leaf.ndim >= ndim and old == len(self.own(rv)) and not has_rows[0]
+            if spanning and not leaf.type.broadcastable[0] and (old != 1 or self.per_row):
+                raise OldRows(leaf, 0)
+        one_row = self._has_rows(rv) and self.count == 1
+        return Quantity(rv, dict(zip(spans, fresh, strict=True)), self.new[rv], one_row)
+
+    def _take_in(self, old: OldRows) -> None:
+        """Give new rows to the sources of old ones, where the model says what they would be."""
+        if old.axis is None:
+            raise self._refusal(old.variable)
+        found = [item for item in sources(old.variable, old.axis) if item[0] not in self.rows]
+        if not found:
+            raise self._refusal(old.variable)
+        for source, axis in dict(found).items():
+            value = self.own(source)
+            if self.per_row and is_row_effect(self.model, source):
+                self.effects.append(source)
+                self._stand_in(source)
+            elif axis == 0 and self._is_uniform(source):
+                self.rows[source] = value[0]
+                self.new[source] = pt.constant(np.repeat(value[:1], self.count, axis=0))
+            else:
+                raise self._refusal(source)
+
+    def _is_uniform(self, variable: Variable) -> bool:
+        value = self.own(variable)
+        constant = not depends([variable], [*self.named, *self.model.data_vars])
+        return bool(constant and len(value) and np.all(value == value[0]))
+
+    def _refusal(self, variable: Variable) -> ModelError:
+        lengths = {len(self.own(rv)) for rv in self.outcomes if rv.ndim}
+        roots = [
+            x
+            for x in ancestors([variable], blockers=[*self.named, *self.new])
+            if is_tensor(x) and x not in self.new and x.name in self.model.named_vars
+        ]
+        long = [x for x in roots if x.ndim and len(self.own(x)) in lengths]
+        data = [x.name for x in long if x in self.model.data_vars]
+        latents = [x.name for x in long if x in self.model.free_RVs]
+        if data:
+            return ModelError(
+                f"The outcome also depends on {listed(data)}, which has a value for each row but "
+                f"is missing from the actions. Add a column for it beside {listed(self.example)}."
+            )
+        if latents:
+            return ModelError(
+                f"The latent {listed(latents)} has an element for each of the model's rows, and "
+                f"the model does not say what it is for a new one. {GP_FORM}\n\n{OTHER_WAYS}"
+            )
+        return ModelError(
+            "The outcome depends on values that are built into the model, one for each of its "
+            "rows, so a new row has none. Wrap each in pm.Data and add it to the actions. Where "
+            "the number of rows is written into a shape, use the input's, as in x.shape[0]. "
+            + OTHER_WAYS
+        )
+
+    def _check_priors(self) -> None:
+        for rv in self.model.free_RVs:
+            given = [x for x in rv.owner.inputs if is_tensor(x)]
+            used = [name for name in self.example if depends(given, [self.model[name]], self.named)]
+            if rv in self.effects or not used:
+                continue
+            parts = [*leaves(rv, self.named), *(x for x in given if x.dtype == "int64")]
+            try:
+                fresh, _ = rewrite(parts, self.new, self.rows, self.whole, self.own)
+            except OldRows:
+                fresh = list(self.inputs.values())
+            if depends(fresh, self.inputs.values()):
+                raise ModelError(
+                    f"The action {listed(used)} changes the prior or the shape of {rv.name!r}. "
+                    f"An action may change only how outcomes arise from the latents. {GP_FORM}"
+                )
+
+    def _check_used(self, graph: Sequence[Variable]) -> None:
+        shapes = [x for x in ancestors(graph) if x.owner and isinstance(x.owner.op, Shape)]
+        unused = [name for name, x in self.inputs.items() if not depends(graph, [x], shapes)]
+        if unused:
+            raise UnusedInputs(
+                f"The outcome {listed(rv.name for rv in self.outcomes)} does not depend on the new "
+                f"values of {listed(unused)}, so they would be chosen by noise. Use the pm.Data "
+                "itself in the likelihood, not the array it was made from, or drop the action.",
+                unused,
+            )
+
+    def _joint_rows(self) -> JointRows:
+        rv = self.outcomes[0]
+        if len(self.outcomes) > 1 or not isinstance(rv.owner.op, pm.MvNormal) or self.whole:
+            raise ModelError(
+                f"The rows of {listed(x.name for x in self.outcomes)} are not independent given "
+                "the latents, or it has none. Dependent rows work only for a single MvNormal "
+                f"outcome whose inputs all have rows. {OTHER_WAYS}"
+            )
+        if self.count > 1:
+            raise ActionError(
+                f"The rows of {rv.name!r} depend on each other, so an action must be one row; "
+                f"got {self.count}. Use ask(batch={self.count}) to plan several."
+            )
+        self.inputs = {
+            name: pt.tensor(name, dtype=x.dtype, shape=(None, *self.rows[self.model[name]].shape))
+            for name, x in self.inputs.items()
+        }
+        self.new = {self.model[name]: x for name, x in self.inputs.items()}
+        try:
+            parts = list(rv.owner.op.dist_params(rv.owner))
+            (mean, covariance), _ = rewrite(parts, self.new, self.rows, self.whole, self.own)
+        except OldRows as old:
+            raise self._refusal(old.variable) from None
+        self._check_priors()
+        self._check_used([mean, covariance])
+        return JointRows(rv.name, self.inputs, mean, covariance)

@@ -1,0 +1,67 @@
+"""Experiments that measure one of the rows that an outcome already has."""
+
+from dataclasses import replace
+
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph import Variable
+
+from pymc_infoplan.core.rows import ROW
+from pymc_infoplan.errors import ModelError
+from pymc_infoplan.model.experiment.effects import is_row_effect
+from pymc_infoplan.model.experiment.experiment import Experiment, JointRows, Quantity
+from pymc_infoplan.model.graph.distributions import batch_ndim, leaves
+from pymc_infoplan.model.graph.rewriting import depends
+from pymc_infoplan.model.graph.row_axis import OwnValues, pick, sources
+
+
+def experiment_from_rows(model: pm.Model, rv: Variable, own: OwnValues) -> Experiment | JointRows:
+    """Return the experiment whose one input, "row", is a position along the first axis of `rv`."""
+    shape = own(rv).shape
+    if rv.ndim == 1 and isinstance(rv.owner.op, pm.MvNormal):
+        rows = pt.lvector(ROW)
+        mean, covariance = rv.owner.op.dist_params(rv.owner)
+        mean = pt.broadcast_to(mean, shape)[rows]
+        return JointRows(rv.name, {ROW: rows}, mean, covariance[rows[:, None], rows])
+    if not batch_ndim(rv):
+        raise ModelError(
+            f"ip.Rows needs an outcome with independent rows along its first axis, or one "
+            f"MvNormal vector. {rv.name!r} is a single draw of shape {shape}."
+        )
+    row = pt.lscalar(ROW)
+    return Experiment({ROW: row}, {rv.name: _one_row(model, rv, own, row, {})}, {})
+
+
+def without_row_effects(model: pm.Model, rv: Variable, own: OwnValues) -> Experiment | None:
+    """Return the experiment with each row's own latent drawn afresh, if rows have such.
+
+    A row is measured once, so until then its own latent follows its prior.
+    """
+    elsewhere = [x for x in model.observed_RVs if x is not rv]
+    found = {
+        source: pt.tensor(source.name, dtype=source.dtype, shape=(1,))
+        for leaf in _with_rows(model, rv, own)
+        for source, _ in sources(leaf, 0)
+        if is_row_effect(model, source) and not depends(elsewhere, [source])
+    }
+    row = pt.lscalar(ROW)
+    outcome = _one_row(model, rv, own, row, found)
+    effects = {x.name: replace(_one_row(model, x, own, row, {}), value=found[x]) for x in found}
+    graph = [x for quantity in (outcome, *effects.values()) for x in quantity.leaves.values()]
+    if not found or depends(graph, found) or not depends(graph, model.free_RVs):
+        return None
+    return Experiment({ROW: row}, {rv.name: outcome}, effects)
+
+
+def _with_rows(model: pm.Model, rv: Variable, own: OwnValues) -> list[Variable]:
+    spans = leaves(rv, model.basic_RVs).items()
+    return [x for x, ndim in spans if x.ndim >= ndim and len(own(x)) == len(own(rv)) != 1]
+
+
+def _one_row(
+    model: pm.Model, rv: Variable, own: OwnValues, row: Variable, picked: dict
+) -> Quantity:
+    fresh = {leaf: leaf for leaf in leaves(rv, model.basic_RVs)}
+    fresh |= {leaf: pick(leaf, 0, row[None], picked) for leaf in _with_rows(model, rv, own)}
+    value = pt.tensor(rv.name, dtype=rv.dtype, shape=(1, *own(rv).shape[1:]))
+    return Quantity(rv, fresh, value, one_row=True)

@@ -1,0 +1,114 @@
+"""Recognise, in a graph, the distributions that have compiled kernels or finitely many values.
+
+`recognise` maps a PyMC distribution to its class in `eig.families`. The parameters are then
+computed once for each action and particle, and not again for each simulated outcome.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph import Variable
+
+from pymc_infoplan.eig import families
+from pymc_infoplan.model.graph.array_rules import cholesky
+from pymc_infoplan.model.graph.rewriting import depends
+
+MAX_MV_NORMAL = 24
+MAX_RATE = 1e15
+"""Beyond this, a float cannot tell one count from the next."""
+
+
+@dataclass(frozen=True)
+class Recognised:
+    """A family, the graphs of its parameters, and the open range of each."""
+
+    family: Callable[..., families.Family]
+    shape: tuple[int, ...]
+    parameters: Sequence[Variable]
+    ranges: Sequence[tuple[float, float]]
+
+    def build(
+        self, shapes: families.Shapes, actions: int, particles: int, values: list[np.ndarray]
+    ) -> families.Family:
+        """Make the predictive from parameters (A, N, ...), marking pairs where they are invalid."""
+        if self.family is families.MvNormal:
+            side = self.shape[-1]
+            matrices = values[1].reshape(*values[1].shape[:2], side, side)
+            values = [values[0], cholesky(matrices)]
+        invalid = np.zeros((actions, particles), dtype=bool)
+        safe: list[np.ndarray] = []
+        for value, (low, high) in zip(values, self.ranges, strict=True):
+            if not (value.min() > low and value.max() < high):
+                bad = ~((value > low) & (value < high)).all(axis=tuple(range(2, value.ndim)))
+                invalid |= bad
+                filler = np.eye(value.shape[-1]) if self._is_matrix(len(safe)) else 1.0
+                value = np.where(bad.reshape(bad.shape + (1,) * (value.ndim - 2)), filler, value)
+            safe.append(value if self._is_matrix(len(safe)) else self._flat(value))
+        predictive = self.family(shapes, actions, particles, *safe)
+        predictive.invalid = invalid if invalid.any() else None
+        return predictive
+
+    def _is_matrix(self, position: int) -> bool:
+        return self.family is families.MvNormal and position == 1
+
+    def _flat(self, value: np.ndarray) -> np.ndarray:
+        pair = value.shape[:2]
+        aligned = value.reshape(*pair, *[1] * (len(self.shape) + 2 - value.ndim), *value.shape[2:])
+        whole = np.broadcast_to(aligned, (*pair, *self.shape)).reshape(*pair, -1)
+        return np.ascontiguousarray(whole.swapaxes(1, 2), dtype=float)
+
+
+_REAL, _POSITIVE = (-np.inf, np.inf), (0.0, np.inf)
+_NON_NEGATIVE, _PROB = (-1e-300, np.inf), (-1e-300, np.nextafter(1, 2))
+
+
+def _censored_normal(
+    shapes: families.Shapes, actions: int, particles: int, *parameters: np.ndarray
+) -> families.Normal:
+    mean, sd, low, high = parameters
+    return families.Normal(shapes, actions, particles, mean, sd, (low, high))
+
+
+def recognise(rv: Variable, shape: tuple[int, ...], point: Variable) -> Recognised | None:
+    """Return the family of a distribution whose values have this shape, if it is a known one."""
+    op, size = rv.owner.op, np.prod(shape, dtype=int)
+
+    def given(variable: Variable = rv) -> list[Variable]:
+        return list(variable.owner.op.dist_params(variable.owner))
+
+    if isinstance(op, pm.Normal):
+        return Recognised(families.Normal, shape, given(), [_REAL, _POSITIVE])
+    if isinstance(op, pm.StudentT):
+        return Recognised(families.StudentT, shape, given(), [_POSITIVE, _REAL, _POSITIVE])
+    if isinstance(op, pm.Poisson):
+        return Recognised(families.Poisson, shape, given(), [(_NON_NEGATIVE[0], MAX_RATE)])
+    if isinstance(op, pm.Bernoulli | pm.Binomial):
+        trials, prob = [pt.constant(1.0), *given()][-2:]
+        if not depends([trials], [point]):
+            return Recognised(families.Binomial, shape, [trials, prob], [_NON_NEGATIVE, _PROB])
+    if isinstance(op, pm.MvNormal) and size == shape[-1] <= MAX_MV_NORMAL:
+        return Recognised(families.MvNormal, shape, given(), [_REAL, _REAL])
+    if isinstance(op, pm.Censored) and size == 1:
+        base, *bounds = rv.owner.inputs
+        if isinstance(base.owner.op, pm.Normal) and not depends(bounds, [point]):
+            finite = [pt.clip(x.astype("float64"), *np.array([-1e150, 1e150])) for x in bounds]
+            ranges = [_REAL, _POSITIVE, _REAL, _REAL]
+            return Recognised(_censored_normal, shape, [*given(base), *finite], ranges)
+    return None
+
+
+def highest_counts(rv: Variable) -> Variable | None:
+    """Return the largest value of a distribution on 0, 1, 2, ..., if its kind says what it is."""
+    op = rv.owner.op
+    if isinstance(op, pm.Bernoulli):
+        return pt.constant(1)
+    if isinstance(op, pm.Categorical):
+        return op.dist_params(rv.owner)[0].shape[-1] - 1
+    if isinstance(op, pm.Binomial | pm.BetaBinomial):
+        return op.dist_params(rv.owner)[0]
+    if isinstance(op, pm.Multinomial | pm.DirichletMultinomial):
+        return op.dist_params(rv.owner)[0][..., None]
+    return None

@@ -1,0 +1,1 @@
+"""A model's PyTensor graph as functions of arrays of particles."""

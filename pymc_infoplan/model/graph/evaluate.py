@@ -1,0 +1,237 @@
+"""Graph evaluators: the ways to turn a PyTensor graph into a function of arrays.
+
+An `Evaluator` takes a graph's inputs and outputs, and returns a function from arrays to a list of
+arrays. There are three:
+
+- `numpy_function` runs the nodes one after another on NumPy. It starts at once, releases the GIL
+  and, on arrays of thousands of particles, is about as fast as compiled code. A node for which it
+  has no rule is left to PyTensor.
+- `compiled_function` has PyTensor rewrite and compile the graph, which takes seconds.
+- `reference_function` is PyTensor's plain Python code, against which the others are checked.
+
+`for_particles` is the one that runs batched densities, gradients and parameters. Random draws are
+always made by `numpy_function`, so that a seed gives the same ones whichever that is.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import pytensor
+from pytensor.compile import Mode
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph import Apply, Constant, Variable
+from pytensor.graph.traversal import toposort
+from pytensor.graph.utils import MethodNotDefined
+from pytensor.raise_op import CheckAndRaise
+from pytensor.scan.op import Scan
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.random.basic import CategoricalRV
+from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.subtensor import Subtensor
+
+from pymc_infoplan.core.compat import IfElse
+from pymc_infoplan.model.graph import array_rules
+from pymc_infoplan.model.graph.rewriting import in_pairs
+
+Function = Callable[..., list[Any]]
+"""Takes an array for each input, casting it to that input's dtype, and gives one for each output.
+
+It is safe in threads, and silent about overflow and NaN. Its results may be views of its arguments
+or of constants, and must not be written to.
+"""
+Evaluator = Callable[[Sequence[Variable], Sequence[Variable]], Function]
+
+ONE_AT_A_TIME = threading.RLock()
+"""Held to build a graph or to call PyTensor, whose functions keep their arguments in one place."""
+
+T = TypeVar("T")
+
+
+class once(functools.cached_property[T]):
+    """A `cached_property` that is built while holding `ONE_AT_A_TIME`."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> T:  # type: ignore[override]
+        with ONE_AT_A_TIME:
+            return super().__get__(instance, owner)
+
+
+def compiled_function(
+    inputs: Sequence[Variable], outputs: Sequence[Variable], **options: Any
+) -> Function:
+    """Compile a graph by `pytensor.function`, with these options."""
+    with ONE_AT_A_TIME:
+        compiled = pytensor.function(
+            inputs, outputs, on_unused_input="ignore", allow_input_downcast=True, **options
+        )
+
+    def function(*arrays: Any) -> list[Any]:
+        with ONE_AT_A_TIME, np.errstate(all="ignore"):
+            return list(compiled(*arrays))
+
+    return function
+
+
+def reference_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Function:
+    """Run a graph on PyTensor's Python code, which compiles and rewrites nothing."""
+    return compiled_function(inputs, in_pairs(outputs), mode=Mode("py", None), accept_inplace=True)
+
+
+def numpy_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Function:
+    """Run a graph on NumPy. Any random draws in it come from the function's keyword `rng`."""
+    slots = {variable: i for i, variable in enumerate(inputs)}
+    template: list[Any] = [None] * len(inputs)
+    generators = []
+
+    def slot(variable: Variable) -> int:
+        if variable not in slots:
+            slots[variable] = len(template)
+            template.append(variable.data if isinstance(variable, Constant) else None)
+            if variable.owner is None and isinstance(variable.type, RandomType):
+                generators.append(slots[variable])
+            elif variable.owner is None and not isinstance(variable, Constant):
+                raise ValueError(f"The graph needs a value for {variable}.")
+        return slots[variable]
+
+    nodes = list(toposort(list(outputs), blockers=list(inputs)))
+    reads = [[slot(variable) for variable in node.inputs] for node in nodes]
+    writes = [[slot(variable) for variable in node.outputs] for node in nodes]
+    results = [slot(variable) for variable in outputs]
+    last_read = {i: step for step, read in enumerate(reads) for i in read if i not in results}
+    spent = [[i for i in set(read) if last_read.get(i) == step] for step, read in enumerate(reads)]
+    steps = list(zip(map(node_function, nodes), reads, writes, spent, strict=True))
+    dtypes = [getattr(variable.type, "dtype", None) for variable in inputs]
+
+    def function(*arrays: Any, rng: np.random.Generator | None = None) -> list[Any]:
+        values = template.copy()
+        values[: len(dtypes)] = [
+            a if d is None else np.asarray(a, d) for a, d in zip(arrays, dtypes, strict=True)
+        ]
+        for i in generators:
+            values[i] = rng
+        with np.errstate(all="ignore"):
+            for compute, read, write, done in steps:
+                for i, value in zip(write, compute(*[values[i] for i in read]), strict=True):
+                    values[i] = value
+                for i in done:
+                    values[i] = None
+        return [values[i] for i in results]
+
+    return function
+
+
+for_particles: Evaluator = numpy_function
+"""The evaluator of every batched graph that has no random draws."""
+
+
+def node_function(node: Apply) -> Function:
+    """Return a function from the values of a node's inputs to a list of those of its outputs."""
+    op = node.op
+    if isinstance(op, RandomVariable):
+        return functools.partial(_draw, op)
+    if isinstance(op, OpFromGraph):
+        return numpy_function(op.inner_inputs, op.inner_outputs)
+    if isinstance(op, IfElse):
+        return lambda condition, *x: list(x[: op.n_outs] if condition else x[op.n_outs :])
+    real = not any("complex" in getattr(x.type, "dtype", "") for x in node.inputs + node.outputs)
+    rule = _rule(node) if real else None
+    if rule is not None:
+        return lambda *values: [rule(*values)]
+    if (real and isinstance(op, Elemwise)) or isinstance(getattr(op, "core_op", op), Scan):
+        function = _compiled(node)
+    else:
+        function = _performed(node)
+    return _unless_empty(node, function) if isinstance(op, Blockwise) else function
+
+
+def _rule(node: Apply) -> Callable[..., Any] | None:
+    op = node.op
+    if isinstance(op, Elemwise):
+        return array_rules.elementwise(node)
+    if isinstance(op, DimShuffle):
+        order = [*op.shuffle, *op.drop]
+        index = (
+            *(None if axis == "x" else slice(None) for axis in op.new_order),
+            *[0] * len(op.drop),
+        )
+        return lambda x: np.asarray(np.asarray(x).transpose(order)[index])
+    if isinstance(op, CAReduce):
+        return array_rules.reduction(node)
+    if isinstance(op, Blockwise) and isinstance(op.core_op, CheckAndRaise):
+        return lambda value, *conditions: _checked(op.core_op, value, conditions)
+    if isinstance(op, Blockwise) and isinstance(op.core_op, Subtensor):
+        # As pt.interp makes. PyTensor cannot always run it without first rewriting it.
+        cores = [len(core) for core in (*op.inputs_sig, *op.outputs_sig)]
+        return array_rules.element if cores == [1, 0, 0] else None
+    if isinstance(op, Blockwise):
+        return array_rules.linear_algebra(node)
+    return None
+
+
+def _checked(op: CheckAndRaise, value: np.ndarray, conditions: Sequence[np.ndarray]) -> np.ndarray:
+    if not all(condition.all() for condition in conditions):
+        raise op.exc_type(op.msg)
+    axes = np.broadcast_shapes(*(condition.shape for condition in conditions))
+    return value + np.zeros(axes + (1,) * (value.ndim - len(axes)), value.dtype)
+
+
+def _draw(op: RandomVariable, rng: np.random.Generator, size: Any, *parameters: Any) -> list[Any]:
+    if type(op) is CategoricalRV:  # PyTensor draws these one at a time, and so for mixtures
+        edges = np.cumsum(parameters[0], axis=-1)
+        uniform = rng.random(edges.shape[:-1] if size is None else tuple(size))
+        draws = (np.asarray(uniform)[..., None] >= edges[..., :-1]).sum(axis=-1)
+    else:
+        draws = op.rng_fn(rng, *parameters, None if size is None else tuple(size))
+    return [rng, np.asarray(draws, dtype=op.dtype)]
+
+
+def _unless_empty(node: Apply, function: Function) -> Function:
+    """PyTensor cannot run a `Blockwise` over no rows, as a model with no data yet has."""
+    op, depth = node.op, node.op.batch_ndim(node)
+
+    def guarded(*values: np.ndarray) -> list[Any]:
+        if all(all(value.shape[:depth]) for value in values):
+            return function(*values)
+        shape = np.broadcast_shapes(*(value.shape[:depth] for value in values))
+        sizes = {
+            name: size
+            for names, value in zip(op.inputs_sig, values, strict=True)
+            for name, size in zip(names, value.shape[depth:], strict=True)
+        }
+        cores = [
+            [sizes.get(name, n or 0) for name, n in zip(names, x.type.shape[depth:], strict=True)]
+            for names, x in zip(op.outputs_sig, node.outputs, strict=True)
+        ]
+        return [np.zeros((*shape, *n), x.dtype) for n, x in zip(cores, node.outputs, strict=True)]
+
+    return guarded
+
+
+def _performed(node: Apply) -> Function:
+    # An operation may cache compiled code on its node, and the model's own must stay picklable.
+    copy = Apply(node.op, list(node.inputs), [output.type() for output in node.outputs])
+    compiled = _compiled(node)
+
+    def function(*values: Any) -> list[Any]:
+        storage: list[list[Any]] = [[None] for _ in node.outputs]
+        with ONE_AT_A_TIME:
+            try:
+                node.op.perform(copy, list(values), storage)
+            except (MethodNotDefined, NotImplementedError):  # it has no Python form
+                return compiled(*values)
+        return [place[0] for place in storage]
+
+    return function
+
+
+def _compiled(node: Apply) -> Function:
+    @functools.cache
+    def build() -> Function:
+        inputs = [variable.type() for variable in node.inputs]
+        return compiled_function(inputs, node.clone_with_new_inputs(inputs).outputs)
+
+    return lambda *values: build()(*values)

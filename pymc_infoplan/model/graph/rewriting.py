@@ -1,0 +1,213 @@
+"""Small tools for reading and rewriting PyTensor graphs. None changes the graph it is given.
+
+Most are one rule for `rewrite_nodes`. PyTensor's `graph_replace` cannot stand in for that, since it
+refuses a replacement of another shape or dtype, such as one new row for a column of data.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.logprob.utils import CheckParameterValue, local_check_parameter_to_ninf_switch
+from pytensor.compile import SharedVariable
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph import Apply, Constant, FunctionGraph, Variable
+from pytensor.graph.rewriting.basic import in2out, node_rewriter
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.scan.op import Scan
+from pytensor.tensor.special import Softmax
+from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
+
+from pymc_infoplan.core.compat import STABLE_COMPLEMENT, DifferentiableOp, indices_of
+
+INDEXING = (Subtensor, AdvancedSubtensor)
+
+NodeRule = Callable[[Apply, list[Variable]], Sequence[Variable] | None]
+"""Given a node and its new inputs, gives its new outputs, or None to keep its operation."""
+
+
+class Loosen(DifferentiableOp):
+    """Hide what is known of a shape. A loop insists on the very types that it was built with."""
+
+    __props__ = ("shape",)
+    view_map = {0: [0]}  # noqa: RUF012
+
+    def __init__(self, shape: tuple[int | None, ...]) -> None:
+        self.shape = shape
+
+    def make_node(self, x: Variable) -> Apply:
+        leading = x.type.shape[: x.ndim - len(self.shape)]
+        return Apply(self, [x], [pt.tensor(dtype=x.dtype, shape=(*leading, *self.shape))])
+
+    def perform(self, node: Apply, inputs: list, outputs: list) -> None:
+        outputs[0][0] = inputs[0]
+
+    def pullback(self, inputs: list, outputs: list, cotangents: list) -> list:
+        return [pt.specify_shape(cotangents[0], inputs[0].type.shape)]
+
+
+def is_tensor(variable: Variable) -> bool:
+    """Tell arrays from generators, slices and the like."""
+    return isinstance(variable.type, pt.TensorType)
+
+
+def depends(outputs: Iterable[Variable], on: Iterable[Variable], stop: Iterable = ()) -> bool:
+    """Return whether any output is computed from any of `on`, without looking past `stop`."""
+    return not set(on).isdisjoint(ancestors(list(outputs), blockers=list(stop)))
+
+
+def indexed_axes(node: Apply) -> Iterator[tuple[int, Any]]:
+    """Yield each axis of an array that a node indexes, with its index or slice."""
+    indices = indices_of(node.op, node.inputs) if isinstance(node.op, INDEXING) else []
+    return enumerate(index for index in indices if index is not None)
+
+
+def parameter_checks(outputs: Sequence[Variable]) -> list[Variable]:
+    """Return the conditions, such as ``sigma > 0``, that PyMC's log densities require."""
+    nodes = (node for node in toposort(outputs) if isinstance(node.op, CheckParameterValue))
+    return [condition for node in nodes for condition in node.inputs[1:]]
+
+
+def rewrite_nodes(
+    outputs: Sequence[Variable], rule: NodeRule, new: Mapping[Variable, Variable] | None = None
+) -> list[Variable]:
+    """Rebuild outputs from the inputs onwards, by applying `rule` to each node.
+
+    `new` replaces variables, whose own ancestors are not visited. Untouched nodes are shared.
+    """
+    memo = dict(new or {})
+    for node in toposort(list(outputs), blockers=list(memo)):
+        inputs = [memo.get(variable, variable) for variable in node.inputs]
+        rebuilt = rule(node, inputs)
+        if rebuilt is None and any(variable in memo for variable in node.inputs):
+            rebuilt = remake(node, inputs)
+        for old, fresh in zip(node.outputs, rebuilt or (), strict=False):
+            memo.setdefault(old, fresh)
+    return [memo.get(variable, variable) for variable in outputs]
+
+
+def substitute(outputs: Sequence[Variable], new: Mapping[Variable, Variable]) -> list[Variable]:
+    """Rebuild the outputs with variables replaced, perhaps by ones of another shape or type."""
+    return rewrite_nodes(outputs, lambda node, inputs: None, new)
+
+
+def remake(node: Apply, inputs: Sequence[Variable]) -> list[Variable]:
+    """Apply a node's operation to other inputs."""
+    if all(old.type == new.type for old, new in zip(node.inputs, inputs, strict=True)):
+        return unchecked(node, inputs)
+    if isinstance(node.op, OpFromGraph):
+        return _opened(node.op, inputs)
+    if isinstance(node.op, Scan):
+        pairs = zip(node.inputs, inputs, strict=True)
+        inputs = [
+            new if old.type == new.type else Loosen(old.type.shape)(new) for old, new in pairs
+        ]
+    return list(node.op.make_node(*inputs).outputs)
+
+
+def unchecked(node: Apply, inputs: Sequence[Variable]) -> list[Variable]:
+    """Copy a node onto other inputs, keeping the types of its outputs whether or not they fit."""
+    return list(Apply(node.op, list(inputs), [output.type() for output in node.outputs]).outputs)
+
+
+def freeze(outputs: Sequence[Variable]) -> list[Variable]:
+    """Replace `pm.Data` and the lengths of dimensions by their present values."""
+    constants = {
+        variable: pt.constant(variable.get_value(), dtype=variable.dtype)
+        for variable in ancestors(list(outputs))
+        if isinstance(variable, SharedVariable) and is_tensor(variable)
+    }
+    return substitute(outputs, constants)
+
+
+def inline(outputs: Sequence[Variable]) -> list[Variable]:
+    """Open every operation that merely wraps a graph, as mixtures and censoring do."""
+
+    def rule(node: Apply, inputs: list[Variable]) -> list[Variable] | None:
+        return inline(_opened(node.op, inputs)) if isinstance(node.op, OpFromGraph) else None
+
+    return rewrite_nodes(outputs, rule)
+
+
+def _opened(op: OpFromGraph, inputs: Sequence[Variable]) -> list[Variable]:
+    return rewrite_nodes(op.inner_outputs, remake, dict(zip(op.inner_inputs, inputs, strict=True)))
+
+
+def _log_odds(p: Variable) -> Variable | None:
+    """Return the log odds of ``sigmoid(x)`` or of one less that, which are -inf where `p` is 0."""
+    if p.owner is None or p.dtype != "float64":
+        return None
+    first = p.owner.inputs[0] if p.owner.inputs else None
+    if p.owner.op == pt.sub and isinstance(first, Constant) and (first.data == 1).all():
+        odds = _log_odds(p.owner.inputs[1])
+        return None if odds is None or odds.type != p.type else -odds
+    return first if p.owner.op == pt.sigmoid else None
+
+
+@node_rewriter([pt.eq, pt.gt])
+def _zero_on_log_scale(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """Compare the log with -inf, so that a vague prior keeps its density where `exp` underflows."""
+    value, other = node.inputs
+    if value.owner is None or not isinstance(other, Constant) or other.data.any():
+        return None
+    if value.owner.op == pt.exp and value.owner.inputs[0].dtype == "float64":
+        log = value.owner.inputs[0]
+    elif isinstance(value.owner.op, Softmax):
+        log = pt.special.log_softmax(value.owner.inputs[0], axis=value.owner.op.axis)
+    elif (log := _log_odds(value)) is None:
+        return None
+    return [node.op(log, np.full(other.data.shape, -np.inf))]
+
+
+def simplify(outputs: Sequence[Variable]) -> list[Variable]:
+    """Fold constants and shapes, stabilise, and turn failed parameter checks into -inf.
+
+    This must come before `batch`: afterwards, one invalid particle would fail the check for all.
+    """
+    graph = FunctionGraph(outputs=inline(outputs), clone=True, copy_inputs=False)
+    in2out(local_check_parameter_to_ninf_switch).rewrite(graph)
+    rewrite_graph(graph, include=("ShapeOpt", "canonicalize", "stabilize"))
+    in2out(STABLE_COMPLEMENT, _zero_on_log_scale).rewrite(graph)
+    return inline(graph.outputs)
+
+
+def fast_powers(outputs: Sequence[Variable], point: Variable) -> list[Variable]:
+    """Write a constant to a power of the continuous `point` with `exp`, which is 5 times faster.
+
+    Other powers stay as they are, since ``10 ** 3`` must be exactly 1000.
+    """
+
+    def rule(node: Apply, inputs: list[Variable]) -> list[Variable] | None:
+        if node.op == pt.pow and all(inputs[0].broadcastable) and inputs[1].dtype == "float64":
+            base = pt.get_underlying_scalar_constant_value(inputs[0], raise_not_constant=False)
+            known = not isinstance(base, Variable) and np.isrealobj(base)
+            if known and 1 < base < np.inf and depends(inputs, [point]):
+                return [pt.exp(inputs[1] * np.log(float(base)))]
+        return None
+
+    return rewrite_nodes(outputs, rule)
+
+
+def in_pairs(outputs: Sequence[Variable]) -> list[Variable]:
+    """Split long sums and products into pairs. PyTensor's Python code takes at most 31 terms."""
+
+    def rule(node: Apply, inputs: list[Variable]) -> list[Variable] | None:
+        if len(inputs) > 31 and node.op in (pt.add, pt.mul):
+            return [functools.reduce(node.op, (x.astype(node.out.dtype) for x in inputs))]
+        return None
+
+    return rewrite_nodes(outputs, rule)
+
+
+def widest(outputs: Sequence[Variable], *inputs: Variable) -> int:
+    """Return how many numbers the largest value computed from `inputs` is known to hold."""
+    varying = set(inputs)
+    for node in toposort(list(outputs)):
+        if not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
+    sizes = (math.prod(n or 1 for n in x.type.shape) for x in varying if is_tensor(x))
+    return max(sizes, default=1)

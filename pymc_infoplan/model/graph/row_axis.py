@@ -1,0 +1,201 @@
+"""Follow the axis of rows through a graph, to rebuild it for new rows in place of its data.
+
+Which values have rows is found by evaluating the graph with an unusual number of them. Where a
+value with new rows meets one that still has the old rows, the latter is traced to its source: a
+constant, a `pm.Data` or a latent. Where a value without rows is computed from one with rows, it is
+a statistic of the data, such as a mean, and keeps the value that it has in the model.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.distributions.distribution import support_point
+from pytensor.compile import SharedVariable
+from pytensor.compile.ops import ViewOp
+from pytensor.graph import Apply, Constant, Variable
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.basic import Join
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import Dot
+from pytensor.tensor.shape import Shape, Shape_i
+from pytensor.tensor.subtensor import AdvancedSubtensor
+
+from pymc_infoplan.core.compat import axis_and_parts, indices_of
+from pymc_infoplan.errors import ModelError
+from pymc_infoplan.model.graph.distributions import is_random
+from pymc_infoplan.model.graph.evaluate import node_function
+from pymc_infoplan.model.graph.rewriting import is_tensor, remake
+
+
+class OldRows(Exception):
+    """`variable` has the model's old rows along `axis` (None if unknown), where new ones belong."""
+
+    def __init__(self, variable: Variable, axis: int | None) -> None:
+        self.variable, self.axis = variable, axis
+
+
+class OwnValues:
+    """The value of any variable for the model's own data, given values of its random variables."""
+
+    def __init__(self, given: Mapping[Variable, np.ndarray]) -> None:
+        self.values: dict[Variable, Any] = dict(given)
+
+    def __call__(self, variable: Variable) -> Any:
+        if variable in self.values:
+            return self.values[variable]
+        if isinstance(variable, Constant):
+            return variable.data
+        if isinstance(variable, SharedVariable):
+            return variable.get_value()
+        for node in toposort([variable], blockers=list(self.values)):
+            with np.errstate(all="ignore"):
+                results = node_function(node)(*map(self, node.inputs))
+            self.values.update(zip(node.outputs, results, strict=True))
+        return self.values[variable]
+
+    def shape(self, rv: Variable) -> tuple[int, ...]:
+        """Return the shape of a distribution's values, without drawing any."""
+        return np.shape(self(support_point(rv)))
+
+
+def along(variable: Variable, axis: int) -> dict[int, int] | None:
+    """Map each input that supplies an axis of a variable, by position, to its own such axis.
+
+    Returns None if the variable is not made element by element from its inputs along that axis.
+    """
+    op = getattr(variable.owner, "op", None)
+    if isinstance(op, Elemwise):
+        inputs = variable.owner.inputs
+        return {i: axis for i, x in enumerate(inputs) if not x.type.broadcastable[axis]}
+    if isinstance(op, DimShuffle):
+        return {} if op.new_order[axis] == "x" else {0: op.new_order[axis]}
+    if isinstance(op, ViewOp):
+        return {0: axis}
+    return None
+
+
+def sources(variable: Variable, axis: int) -> Iterator[tuple[Variable, int]]:
+    """Yield the variables, with their axes, from which an axis is made element by element."""
+    parents = along(variable, axis)
+    if parents is None:
+        yield variable, axis
+    for position, parent_axis in (parents or {}).items():
+        yield from sources(variable.owner.inputs[position], parent_axis)
+
+
+def pick(variable: Variable, axis: int, index: Variable, picked: Mapping) -> Variable:
+    """Return ``take(variable, index, axis)``, picking early so that other rows are not computed.
+
+    `picked` holds variables whose row is given already.
+    """
+    if variable in picked:
+        return picked[variable]
+    node, parents = variable.owner, along(variable, axis)
+    op = getattr(node, "op", None)
+    if isinstance(getattr(op, "core_op", op), Dot) and variable.ndim == 2:
+        parents = {axis: axis}
+    elif isinstance(op, AdvancedSubtensor) and axis == 0:
+        indices = indices_of(op, node.inputs)
+        if all(getattr(i, "ndim", 0) == 1 and i.dtype != "bool" for i in indices):
+            parents = dict.fromkeys(range(1, len(node.inputs)), 0)
+    if parents is None:
+        return pt.take(variable, index, axis=axis)
+    inputs = [
+        pick(x, parents[i], index, picked) if i in parents else x for i, x in enumerate(node.inputs)
+    ]
+    return remake(node, inputs)[variable.index]
+
+
+def rewrite(
+    outputs: Sequence[Variable],
+    new: Mapping[Variable, Variable],
+    rows: Mapping[Variable, np.ndarray],
+    whole: Mapping[Variable, np.ndarray],
+    own: OwnValues,
+) -> tuple[list[Variable], list[list[bool]]]:
+    """Rebuild outputs on the inputs in `new`, and say which of their axes count the new rows.
+
+    `rows` holds one valid row for each input that has rows, and `whole` a value for each other.
+    Raises `OldRows` where a part of the graph cannot follow.
+    """
+    stop = [*new, *(x for x in ancestors(list(outputs)) if is_random(x))]
+    nodes = list(toposort(list(outputs), blockers=stop))
+    sizes: set[int] = set()
+    for node in nodes:
+        try:
+            sizes.update(
+                n for x in filter(is_tensor, node.inputs + node.outputs) for n in np.shape(own(x))
+            )
+        except (ValueError, IndexError):
+            if all(len(own(x)) for x in rows):
+                raise
+            # Some operations refuse empty arrays. If this one is a statistic, it is refused below.
+            own.values.update({x: np.zeros((0,) * x.ndim, x.dtype) for x in node.outputs})
+    count = next(p for p in itertools.count(7, 6) if all(n % p for n in sizes if n))
+
+    memo = dict(new)
+    probe = {x: np.repeat(row[None], count, axis=0) for x, row in rows.items()} | dict(whole)
+    counts: set[Variable] = set()  # derived from the number of rows, not from their values
+
+    def row_axes(variable: Variable) -> list[bool]:
+        shape = np.shape(probe[variable] if variable in probe else own(variable))
+        return [variable in probe and n > 0 and n % count == 0 for n in shape]
+
+    for node in nodes:
+        changed = [x for x in node.inputs if x in probe]
+        if isinstance(node.op, Elemwise) and node.outputs[0].dtype.startswith("float"):
+            # A count in arithmetic, as in the denominator of a mean, is a statistic.
+            if not rows or all(len(own(x)) for x in rows):
+                changed = [x for x in changed if x not in counts]
+            elif counts.intersection(changed):
+                raise _no_statistic(node, rows)
+        if not changed:
+            continue
+        with_rows = [x for x in changed if any(row_axes(x))]
+        _check_operands(node, with_rows, row_axes)
+        try:
+            with np.errstate(all="ignore"):
+                values = [probe[x] if x in changed else own(x) for x in node.inputs]
+                results = node_function(node)(*values)
+        except (ValueError, IndexError, AssertionError) as error:
+            others = [x for x in node.inputs if x not in with_rows and is_tensor(x) and x.ndim]
+            raise OldRows((others or changed)[0], None) from error
+        probe.update(zip(node.outputs, results, strict=True))
+        measures = isinstance(node.op, Shape | Shape_i)
+        if not any(any(row_axes(x)) for x in node.outputs):
+            if with_rows and not measures:
+                if not np.size(own(with_rows[0])) and node.outputs[0].dtype != "bool":
+                    raise _no_statistic(node, rows)
+                for x in node.outputs:
+                    del probe[x]
+                continue
+            if (measures and with_rows) or counts.issuperset(changed):
+                counts.update(node.outputs)
+        inputs = [memo[x] if x in changed else x for x in node.inputs]
+        memo.update(zip(node.outputs, remake(node, inputs), strict=True))
+    return [memo.get(x, x) for x in outputs], [row_axes(x) for x in outputs]
+
+
+def _check_operands(node: Apply, with_rows: list[Variable], row_axes: Any) -> None:
+    if not isinstance(node.op, Elemwise | Join):
+        return
+    axes = {axis for x in with_rows for axis in np.flatnonzero(row_axes(x)).tolist()}
+    joins, operands = isinstance(node.op, Join), node.inputs
+    if joins:
+        joined, operands = axis_and_parts(node.op, node.inputs)
+        axes.discard(joined % node.outputs[0].ndim)
+    for axis in axes:
+        for operand in operands:
+            if (joins or not operand.type.broadcastable[axis]) and not row_axes(operand)[axis]:
+                raise OldRows(operand, axis)
+
+
+def _no_statistic(node: Apply, rows: Mapping[Variable, np.ndarray]) -> ModelError:
+    name = next((x.name for x in ancestors(node.inputs) if x in rows), "an input")
+    return ModelError(
+        f"The model computes a statistic over the rows of {name!r}, such as a mean, but has no "
+        "rows to compute it from. Write the statistic as a constant, as in `x - 2.5`."
+    )

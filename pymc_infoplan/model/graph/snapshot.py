@@ -1,0 +1,90 @@
+"""The planner's private copy of a model, and the models that are refused outright.
+
+The copy is a pickle, which worker processes can also load. PyMC's `clone_model` and
+`fgraph_from_model` cannot make it or take variables out of it: they refuse a model that has an
+`initval`, and warn of one that has a Gaussian process.
+"""
+
+import io
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+import pymc as pm
+from pytensor.graph import Variable
+
+from pymc_infoplan.core.compat import restore_histories
+from pymc_infoplan.errors import ModelError
+from pymc_infoplan.model.graph.rewriting import depends, is_tensor
+
+
+def pickled(model: pm.Model) -> bytes:
+    """Return the model as it stands now, data included, after checking its kind."""
+    for name, variable in model.named_vars.items():
+        if not is_tensor(variable):
+            raise ModelError(
+                f"{name!r} is a pymc.dims variable, which cannot be planned on yet. "
+                "Write the model with pm.Normal(..., dims=...) and the like."
+            )
+    for rv in model.basic_RVs:
+        kinds = {cls.__name__ for cls in type(rv.owner.op).__mro__}
+        if kinds & {"MinibatchRandomVariable", "SimulatorRV"}:
+            raise ModelError(
+                f"{rv.name!r} has a random log density, from a Minibatch or a Simulator. "
+                "Planning needs an exact one: use the whole data and an explicit likelihood."
+            )
+    try:
+        return bytes(cloudpickle.dumps(model))
+    except Exception as error:
+        raise ModelError(
+            f"The model cannot be copied ({error}). As for pm.sample on several cores, "
+            "everything that a custom Op holds must be picklable."
+        ) from error
+
+
+class _Unpickler(pickle.Unpickler):
+    """Leaves alone the classes that this process already has.
+
+    cloudpickle stores a class made at run time, such as a CustomDist's or BART's, by value. On
+    loading it finds the original, and would overwrite that one's attributes with copies.
+    """
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if not (module.startswith("cloudpickle") and name == "_class_setstate"):
+            return found
+
+        def set_state(cls: type, state: tuple[dict[str, Any], Any]) -> None:
+            if not set(state[0]) <= set(vars(cls)):
+                found(cls, state)
+
+        return set_state
+
+
+def unpickled(data: bytes) -> pm.Model:
+    """Return a new copy of a pickled model."""
+    model = _Unpickler(io.BytesIO(data)).load()
+    restore_histories(list(model.named_vars.values()))
+    return model
+
+
+def detach(model: pm.Model, variables: Sequence[Variable]) -> None:
+    """Take random variables out of a private copy, with the Deterministics that use them."""
+    for other in [*model.basic_RVs, *model.potentials]:
+        for variable in variables:
+            if other not in variables and depends([other], [variable]):
+                raise ModelError(
+                    f"{other.name!r} depends on the outcome {variable.name!r}, which is not yet "
+                    f"measured. Name {other.name!r} in outcomes= too, or remove it from the model."
+                )
+    derived = [variable for variable in model.deterministics if depends([variable], variables)]
+    for variable in [*variables, *derived]:
+        for group in (model.free_RVs, model.observed_RVs, model.deterministics):
+            if variable in group:
+                group.remove(variable)
+        del model.named_vars[variable.name]
+        model.named_vars_to_dims.pop(variable.name, None)
+        model.values_to_rvs.pop(model.rvs_to_values.pop(variable, None), None)
+        model.rvs_to_transforms.pop(variable, None)
+        model.rvs_to_initial_values.pop(variable, None)

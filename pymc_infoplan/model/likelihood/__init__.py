@@ -1,0 +1,1 @@
+"""The density and the predictive distribution of outcomes, and the checks on them."""

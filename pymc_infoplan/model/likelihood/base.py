@@ -1,0 +1,63 @@
+"""The interface of a likelihood p(y | theta, a), whether or not runs are independent."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pymc as pm
+
+from pymc_infoplan.core.runs import Columns, Runs
+from pymc_infoplan.eig.predictive import Predictive
+from pymc_infoplan.model.experiment.inputs import Input
+from pymc_infoplan.model.graph.tape import Term
+
+
+def evenly_spaced(count: int, most: int) -> np.ndarray:
+    """Return up to `most` positions among `count`, from the first to the last."""
+    return np.unique(np.linspace(0, count - 1, most).astype(int))
+
+
+def probe_actions(encoded: Columns) -> list[np.ndarray]:
+    """Return the inputs of a few actions: spread over the table, and at the ends of their range."""
+    rows: set[int] = set()
+    for column in encoded.values():
+        rows.update(evenly_spaced(len(column), 3).tolist())
+        if len(rows) < 7:
+            totals = column.reshape(len(column), -1).sum(axis=1)
+            rows.update((int(totals.argmin()), int(totals.argmax())))
+    return [column[sorted(rows)] for column in encoded.values()]
+
+
+class Likelihood(ABC):
+    """Outcomes as functions of arrays. Actions are given as users see them."""
+
+    inputs: Mapping[str, Input]
+
+    def encode(self, actions: Columns) -> Columns:
+        """Return the inputs as the numbers that the graph takes."""
+        return {name: spec.encode(actions[name]) for name, spec in self.inputs.items()}
+
+    @abstractmethod
+    def check_actions(self, actions: Columns) -> None:
+        """Raise unless the model can take actions of these shapes and values."""
+
+    @abstractmethod
+    def expects(self, action: Mapping[str, Any], name: str) -> tuple[tuple[int, ...], bool]:
+        """Return the shape of an outcome, and whether its values are whole numbers."""
+
+    @abstractmethod
+    def term(self, runs: Runs, given: Runs) -> Term:
+        """Return log p(outcomes of `runs` | point, `given`)."""
+
+    @abstractmethod
+    def has_gradient(self, runs: Runs) -> bool:
+        """Return whether the term for these runs can give one."""
+
+    @abstractmethod
+    def predict(self, points: np.ndarray, given: Runs, actions: Columns) -> Predictive:
+        """Return the distribution of the outcomes."""
+
+    @abstractmethod
+    def observe(self, model: pm.Model, runs: Runs, given: Runs, tag: str) -> None:
+        """Add the runs to a copy of the model, as variables named ``<outcome>_<tag>``."""

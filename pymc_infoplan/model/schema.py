@@ -1,0 +1,103 @@
+"""The actions and outcomes that a PyMC model accepts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pymc_infoplan.core.levels import Levels
+from pymc_infoplan.core.rows import ROW
+from pymc_infoplan.core.runs import MEASURE, Columns, action_at, as_numbers
+from pymc_infoplan.errors import ActionError, ModelError, OptionError, OutcomeError, listed
+from pymc_infoplan.model.levels.reading import read_levels
+from pymc_infoplan.model.likelihood.censoring import limits_at
+from pymc_infoplan.model.wrapping import Wrapped
+from pymc_infoplan.problem import Schema, Setup
+
+
+class ModelSchema(Schema):
+    """`example` holds the candidates that the model was wrapped for, checked."""
+
+    def __init__(self, parts: Wrapped, setup: Setup) -> None:
+        self.likelihood, self.own, self._ignored = parts.likelihood, parts.own_runs, setup.ignored
+        self.outcome_names, self.model = parts.outcome_names, parts.latents.model
+        coords = self.model.coords
+        self.coords = {dim: pd.Index(list(x)) for dim, x in coords.items() if x is not None}
+        example = self.rows() if setup.rows is not None else setup.example
+        inputs = self.likelihood.inputs
+        self._as_labels = {name: spec.uses_labels(example[name]) for name, spec in inputs.items()}
+        self.example = example | self.check_actions(example)
+        for run in self.own:
+            self.check_outcome(run.action, run.outcome)
+
+    def outcome_shape(self, action: Mapping[str, Any], name: str) -> tuple[int, ...]:
+        return self.likelihood.expects(action, name)[0]
+
+    def censoring_limits(self, action: Mapping[str, Any], name: str) -> np.ndarray | None:
+        return limits_at(self.likelihood, action, name)
+
+    def labels_of(self, name: str) -> Sequence[Any]:
+        spec = self.likelihood.inputs.get(name)
+        if spec is None or spec.labels is None:
+            return super().labels_of(name)
+        return list(spec.label(np.arange(len(spec.labels))))
+
+    def rows(self) -> Columns:
+        spec = self.likelihood.inputs[ROW]
+        done = [int(run.run_id) for run in self.own]
+        return {ROW: spec.label(np.delete(np.arange(len(spec.labels or ())), done))}
+
+    def read_levels(self, given: Mapping[str, Any]) -> Levels:
+        return read_levels(given, [self.model], list(self.likelihood.inputs.values()))
+
+    def check_extends(self, old: "ModelSchema") -> None:
+        """Raise unless a run means what it did in the same model with fewer levels."""
+        for name, spec in old.likelihood.inputs.items():
+            positions = np.arange(0 if old._as_labels[name] else len(spec.labels or ()))
+            if not self.likelihood.inputs[name].reads_as_positions(positions):
+                raise OptionError(
+                    f"This study gives {name!r} by position, and a label would look like another "
+                    "level's position. Choose a label that is no whole number."
+                )
+        action = action_at(old.example, 0)
+        for name in self.outcome_names:
+            if self.outcome_shape(action, name) != old.outcome_shape(action, name):
+                raise ModelError(
+                    f"The outcome {name!r} has a value for each level, which earlier runs would "
+                    "lack for a new one. Let an input index the levels instead."
+                )
+
+    def check_actions(self, actions: Columns) -> Columns:
+        inputs = self.likelihood.inputs
+        unknown = [name for name in actions if name not in (*inputs, MEASURE, *self._ignored)]
+        missing = [name for name in inputs if name not in actions]
+        if unknown or missing:
+            fault = f"has the unknown {listed(unknown)}" if unknown else f"lacks {listed(missing)}"
+            raise ActionError(f"The action {fault}; expected values for {listed(inputs)}.")
+        checked = {
+            name: spec.normalise(actions[name], self._as_labels[name])
+            for name, spec in inputs.items()
+        }
+        if MEASURE in actions:
+            wrong = [x for x in actions[MEASURE].tolist() if x not in self.outcome_names]
+            if wrong:
+                raise ActionError(
+                    f"measure is {wrong[0]!r}; expected one of {listed(self.outcome_names)}."
+                )
+            checked[MEASURE] = actions[MEASURE].astype(object)
+        self.likelihood.check_actions(actions | checked)
+        return checked
+
+    def check_outcome(
+        self, action: Mapping[str, Any], outcome: Mapping[str, Any]
+    ) -> dict[str, np.ndarray]:
+        if MEASURE in action and list(outcome) != [action[MEASURE]]:
+            raise OutcomeError(
+                f"The action measures {action[MEASURE]!r}, but the outcome has {listed(outcome)}."
+            )
+        return {
+            name: as_numbers(name, outcome[name], *self.likelihood.expects(action, name))
+            for name in self.outcome_names
+            if name in outcome
+        }

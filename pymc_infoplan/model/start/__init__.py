@@ -1,0 +1,1 @@
+"""The first particles: from the prior, a sampler or an existing fit."""

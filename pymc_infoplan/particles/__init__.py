@@ -1,1 +1,0 @@
-"""Weighted particles, and their update by tempering and moves. Arrays only."""

@@ -1,0 +1,152 @@
+"""Plot the candidates' expected information gain, or value: as a curve, a map or bars."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pymc_infoplan.core.labels import elements
+from pymc_infoplan.core.runs import Columns, Runs, matches, stack
+from pymc_infoplan.design.search import Choice
+from pymc_infoplan.eig.value.stakes import Valuation
+from pymc_infoplan.plots.style import ABOVE, LEGEND_INCHES, axis_scale, legend_beside, literal
+
+MAX_BARS, MAX_CURVES = 25, 8
+CHOSEN = {"marker": "*", "s": 220, "color": "C1", "edgecolor": "k", "zorder": 5, "label": "chosen"}
+BOUND = {"marker": "^", "s": 30, "color": "C3", "zorder": 4, "label": "lower bound"}
+BARRED = {"marker": "x", "s": 30, "color": "0.5", "zorder": 4, "label": "used or not allowed"}
+
+
+def components(actions: Columns) -> dict[str, np.ndarray]:
+    """Return a column for each number or label of an action."""
+    found: Columns = {}
+    for name, column in actions.items():
+        headers = elements({name: column[0]})
+        found |= dict(zip(headers, column.reshape(len(column), -1).T, strict=True))
+    return found
+
+
+def plot_plan(choice: Choice, runs: Runs, per_cost: bool, ax: Any) -> Any:
+    """Draw the scores in the form that suits the inputs which vary."""
+    from matplotlib import pyplot
+
+    estimate = choice.estimate
+    if isinstance(estimate, Valuation):
+        height, se, bound = (
+            estimate.value - choice.costs * per_cost,
+            estimate.se,
+            estimate.shortfall > 0,
+        )
+        title = "value less cost" if per_cost else "value of information"
+    else:
+        divisor = choice.costs if per_cost else 1.0
+        height, se, bound = estimate.mi / divisor, estimate.se / divisor, estimate.saturated
+        title = "information per unit cost" if per_cost else "information (nats)"
+    scores = pd.DataFrame(
+        {
+            "mi": np.where(np.isfinite(height), height, np.nan),
+            "error": np.nan_to_num(2 * se, posinf=0),
+            "bound": bound,
+            "barred": np.isneginf(choice.utility),
+            "chosen": np.any([matches(choice.table.columns, run.action) for run in runs], axis=0),
+        }
+    )
+    columns = components(choice.table.columns)
+    inputs = {x: v for x, v in columns.items() if (v != v[0]).any()}
+    numbers = {name: x for name, x in inputs.items() if x.dtype.kind in "iuf"}
+    labels = {name: x for name, x in inputs.items() if name not in numbers}
+    groups = _listed(labels)
+    is_curve = len(numbers) == 1 and len(set(groups)) <= MAX_CURVES
+    is_map = len(numbers) == 2 and not labels
+    if ax is None:
+        inches = 4 if is_curve or is_map else 1.6 + 0.28 * min(len(scores), MAX_BARS)
+        width = 6 + LEGEND_INCHES * (is_curve and bool(labels))
+        ax = pyplot.subplots(figsize=(width, inches), layout="constrained")[1]
+    picks = components(stack([run.action for run in runs]))
+    if is_curve:
+        curves = _curves(ax, numbers, groups, scores, picks, title)
+    elif is_map:
+        _map(ax, numbers, scores, picks, title)
+    else:
+        _bars(ax, choice.table.labels, inputs or columns, scores, title)
+    if is_curve and labels:
+        handles, texts = ax.get_legend_handles_labels()
+        names = [*dict.fromkeys(groups), *texts]
+        legend_beside(ax, [*curves, *handles], names, title=literal(", ".join(labels), 28))
+    else:
+        ax.legend(**ABOVE)
+    return ax
+
+
+def _listed(inputs: Columns) -> np.ndarray:
+    """Return each candidate's values as one text, with quotes where a comma could mislead."""
+    texts = [[f"{x:.6g}" if v.dtype.kind == "f" else str(x) for x in v] for v in inputs.values()]
+    if len(texts) > 1:
+        texts = [[repr(x) if "," in x else x for x in column] for column in texts]
+    return np.array([", ".join(row) for row in zip(*texts, strict=True)])
+
+
+def _mark(ax: Any, x: Any, y: Any, scores: pd.DataFrame) -> None:
+    for name, style in (("bound", BOUND), ("barred", BARRED)):
+        if (where := scores[name].to_numpy()).any():
+            ax.scatter(np.asarray(x)[where], np.asarray(y)[where], **style)
+
+
+def _curves(
+    ax: Any, numbers: Columns, groups: np.ndarray, scores: pd.DataFrame, picks: Columns, title: str
+) -> list[Any]:
+    """Return a curve for each group, in the order in which they are offered."""
+    [(name, x)] = numbers.items()
+    parts = scores.assign(x=x, group=groups if len(groups) else "").groupby("group", sort=False)
+    colours, curves = (f"C{i}" for i in (0, 2, 4, 5, 6, 8, 9, 7)), []
+    for (_, unsorted), colour, marker in zip(parts, colours, "osDvP<Xh", strict=False):
+        part = unsorted.sort_values("x")
+        style = {"color": colour, "label": None if len(groups) else "estimate ± 2 se"}
+        if len(part) <= 100:
+            style |= {"marker": marker}
+            curves.append(ax.errorbar(part["x"], part["mi"], part["error"], ms=3.5, **style))
+        else:
+            curves += ax.plot(part["x"], part["mi"], **style)
+            band = part["mi"] - part["error"], part["mi"] + part["error"]
+            ax.fill_between(part["x"], *band, color=colour, alpha=0.25, linewidth=0)
+    _mark(ax, x, scores["mi"], scores)
+    for place in np.unique(picks[name]):
+        ax.axvline(place, color="C1", linewidth=1, linestyle=":")
+    ax.scatter(x[scores["chosen"]], scores["mi"][scores["chosen"]], **CHOSEN)
+    ax.set(xlabel=literal(name), ylabel=title, xscale=axis_scale(x))
+    return curves
+
+
+def _map(ax: Any, numbers: Columns, scores: pd.DataFrame, picks: Columns, title: str) -> None:
+    (across, x), (up, y) = numbers.items()
+    ax.set(xlabel=literal(across), ylabel=literal(up), xscale=axis_scale(x), yscale=axis_scale(y))
+    is_grid = len(set(x)) * len(set(y)) == len(set(zip(x, y, strict=True)))
+    if is_grid and ax.get_xscale() == ax.get_yscale() == "linear":
+        grid = scores["mi"].groupby([y, x]).first().unstack()
+        drawn = ax.pcolormesh(grid.columns, grid.index, grid, shading="nearest")
+    else:
+        drawn = ax.scatter(x, y, c=scores["mi"], s=np.clip(8000 / len(x), 4, 120))
+    ax.figure.colorbar(drawn, ax=ax, label=f"{title}; 2 se ≤ {scores['error'].max():.1g}")
+    _mark(ax, x, y, scores)
+    ax.scatter(picks[across], picks[up], **CHOSEN, clip_on=False)
+
+
+def _bars(ax: Any, labels: Any, inputs: Columns, scores: pd.DataFrame, title: str) -> None:
+    leaders = scores.sort_values(["chosen", "mi"], ascending=False, kind="stable")[:MAX_BARS]
+    shown = leaders.sort_values("mi", na_position="first")
+    places = np.arange(len(shown))
+    if labels.dtype.kind in "iu":
+        names = _listed({name: column[shown.index] for name, column in inputs.items()})
+        ax.set_ylabel(literal(", ".join(inputs)))
+    else:
+        names = labels[shown.index]
+    kinds = np.select([shown["chosen"], shown["barred"]], ["C1", "0.75"], "C0")
+    for colour, label in (("C0", None), ("C1", CHOSEN["label"]), ("0.75", BARRED["label"])):
+        if len(part := shown[kinds == colour]):
+            ax.barh(
+                places[kinds == colour], part["mi"], xerr=part["error"], color=colour, label=label
+            )
+    _mark(ax, shown["mi"], places, shown.assign(barred=False))
+    ax.set_yticks(places, [literal(name) for name in names])
+    some = f"\nthe best {len(shown)} of {len(scores):,}" if len(shown) < len(scores) else ""
+    ax.set(xlabel=f"{title} ± 2 se{some}", ylim=(-0.6, len(shown) - 0.4))

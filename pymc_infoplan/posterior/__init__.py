@@ -1,0 +1,1 @@
+"""The posterior given the runs so far, and the checks on it."""

@@ -1,0 +1,1 @@
+"""Simulated studies, which reach a planner by its public members, `study_of` and `with_study`."""

@@ -1,0 +1,239 @@
+"""One simulated study, from a truth to its measurements. This is what a worker runs."""
+
+import copy
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from pymc_infoplan.core.runs import Run, Runs, as_frame, stack
+from pymc_infoplan.errors import NoActionLeft, OptionError, RunFailed
+from pymc_infoplan.plan import Plan
+from pymc_infoplan.planner import Outcome, Planner, StopFunction, study_of
+from pymc_infoplan.posterior.belief import Belief
+from pymc_infoplan.rehearsal.bounds import information_bounds
+from pymc_infoplan.rehearsal.policies import Action, Policy, checked_actions
+from pymc_infoplan.rehearsal.truths import Truth
+
+Experiment = Callable[[Action, Any, np.random.Generator], Outcome]
+Metric = Callable[[Planner, Mapping[str, Any]], float]
+Part = tuple[str, tuple[int | slice, ...]]
+"""A variable, and an index into its draws."""
+
+# Python's warning filters belong to the whole process, so its studies take turns.
+_ONE_STUDY = threading.RLock()
+
+
+@dataclass
+class Replicate:
+    """What came of one policy on one truth."""
+
+    scenario: str
+    repeat: int
+    policy: str
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    runs: list[tuple[int, Run]] = field(default_factory=list)
+    """Each told or failed run, with its step. Those that were pending have step 0."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    unmeasured: list[tuple[str, str]] = field(default_factory=list)
+    """The error and the traceback of each metric that gave no number."""
+    warnings: list[tuple[str, str]] = field(default_factory=list)
+    """Each warning's category and message."""
+    error: str = ""
+    traceback: str = ""
+    steps: int = 0
+    choosing: float = 0.0
+    """CPU seconds, as is the next."""
+    updating: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Simulation:
+    """All that the repeats of a rehearsal have in common."""
+
+    planner: Planner
+    policies: Mapping[str, Policy]
+    experiment: Experiment | None
+    checkpoints: Sequence[int]
+    parts: Mapping[str, Part]
+    prob: float
+    bounded: bool
+    seed: int
+    stop: StopFunction | None
+    metrics: Mapping[str, Metric]
+
+    def run_replicate(self, repeat: int, truth: Truth) -> list[Replicate]:
+        """Run every policy on one truth. An error ends only the study in which it arose."""
+        replicates = [Replicate(truth.scenario, repeat, name) for name in self.policies]
+        for replicate in replicates:
+            with _ONE_STUDY, warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                try:
+                    self._run(replicate, truth)
+                except Exception as error:
+                    replicate.rows, replicate.error = [], f"{type(error).__name__}: {error}"
+                    replicate.runs, replicate.traceback = [], traceback.format_exc()
+            replicate.warnings = [(x.category.__name__, str(x.message)) for x in caught]
+        return replicates
+
+    def _run(self, replicate: Replicate, truth: Truth) -> None:
+        def stream(purpose: int, count: int = 0) -> np.random.Generator:
+            """The same for every policy, and whichever steps are measured."""
+            return np.random.default_rng([self.seed, replicate.repeat, purpose, count])
+
+        planner = self.planner.copy(stream(0))
+        policy, choices = copy.deepcopy(self.policies[replicate.policy]), stream(1)
+        seen = {run.run_id for run in _tried_runs(planner)}
+
+        def record() -> None:
+            new = [run for run in _tried_runs(planner) if run.run_id not in seen]
+            seen.update(run.run_id for run in new)
+            replicate.runs += [(replicate.steps, run) for run in new]
+
+        for i, run in enumerate(study_of(planner).state.pending):
+            [outcome] = self._outcomes(planner, truth, [dict(run.action)], stream(2, i))
+            _tell(planner, {**run.action, "run_id": run.run_id}, outcome)
+        record()
+        told, spent = len(study_of(planner).belief.history), planner.spent
+
+        ended = False
+        for step in self.checkpoints:
+            while replicate.steps < step and not ended:
+                started = time.process_time()
+                if ended := (chosen := self._choice(policy, planner, choices)) is None:
+                    break
+                replicate.choosing += time.process_time() - started
+                noise = stream(3, replicate.steps)
+                replicate.updating += self._carry_out(planner, chosen, truth, noise)
+                replicate.steps += 1
+                record()
+            belief, rng = study_of(planner).belief, stream(4, step)
+            row = {"step": step, "runs": len(belief.history) - told, "cost": planner.spent - spent}
+            if self.bounded and truth.point is not None:
+                bounds = information_bounds(study_of(self.planner).belief, belief, truth.point, rng)
+                row["lower"], row["upper"] = bounds
+            replicate.rows += [row | errors for errors in self._errors(belief, truth, rng)]
+        self._measure(replicate, planner, truth, stream(5))
+        replicate.metrics |= {"runs": row["runs"], "cost": row["cost"]}
+
+    def _choice(self, policy: Policy, planner: Planner, rng: np.random.Generator) -> Any:
+        """Return what a policy does next, or None if the study is over."""
+        try:
+            chosen = policy(planner.copy(), rng)
+        except NoActionLeft:
+            return None
+        if chosen is None or self.stop is None:
+            return chosen
+        actions = checked_actions(study_of(planner).problem, chosen)
+        plan = chosen if isinstance(chosen, Plan) else planner.evaluate(as_frame(stack(actions)))
+        return None if self.stop(planner.copy(), plan) else chosen
+
+    def _measure(
+        self, replicate: Replicate, planner: Planner, truth: Truth, rng: np.random.Generator
+    ) -> None:
+        """Take the user's metrics at a study's end. One that fails spoils nothing else."""
+        values = truth.named(study_of(planner).belief, rng) if self.metrics else {}
+        for name, metric in self.metrics.items():
+            try:
+                value = np.asarray(metric(planner.copy(), copy.deepcopy(values)))
+                if value.size != 1 or value.dtype.kind not in "biuf" or not np.isfinite(value):
+                    raise OptionError(f"it gave {value}; expected one finite number.")
+                replicate.metrics[name] = float(value.item())
+            except Exception as error:
+                text = f"The metric {name!r}: {type(error).__name__}: {error}"
+                replicate.unmeasured.append((text, traceback.format_exc()))
+
+    def _carry_out(
+        self, planner: Planner, chosen: Any, truth: Truth, noise: np.random.Generator
+    ) -> float:
+        """Measure and tell what a policy chose. Return the CPU seconds that telling took."""
+        actions = checked_actions(study_of(planner).problem, chosen)
+        outcomes = self._outcomes(planner, truth, actions, noise)
+        started = time.process_time()
+        failed = any(isinstance(outcome, RunFailed) for outcome in outcomes)
+        if isinstance(chosen, Plan) and len(actions) > 1 and not failed:
+            planner.tell(chosen, outcomes)
+        else:
+            for action, outcome in zip(actions, outcomes, strict=True):
+                _tell(planner, action, outcome)
+        return time.process_time() - started
+
+    def _outcomes(
+        self, planner: Planner, truth: Truth, actions: Sequence[Action], rng: np.random.Generator
+    ) -> list[Any]:
+        if self.experiment is not None:
+            return [_tried(self.experiment, x, truth, rng) for x in actions]
+        assert truth.point is not None
+        belief = study_of(planner).belief
+        for action in actions:
+            # Outcomes may depend on each other, as under a Gaussian process or a gene network.
+            run = belief.outcome_at(truth.point[None], action, rng)
+            belief = replace(belief, history=(*belief.history, run))
+        return [dict(run.outcome) for run in belief.history[-len(actions) :]]
+
+    def _errors(
+        self, belief: Belief, truth: Truth, rng: np.random.Generator
+    ) -> list[dict[str, Any]]:
+        """Compare each variable's posterior with its true value, on average over its elements."""
+        if not any(truth.defines(name) for name, _ in self.parts.values()):
+            return []
+        quantities, particles = belief.problem.quantities, belief.particles
+        points = quantities.sample(particles, rng).reshape(-1, particles.flat.shape[1])
+        points = np.vstack([points, points[0] if truth.point is None else truth.point])
+        names = list(dict.fromkeys(name for name, _ in self.parts.values()))
+        found = quantities.variables(points, belief.history, names, rng)
+        rows, tail = [], (1 - self.prob) / 2
+        for text, (name, index) in self.parts.items():
+            if not truth.defines(name):
+                continue
+            values = found[name].to_numpy().astype(float)
+            if truth.values is not None:
+                values[-1] = truth.numbers(found[name])
+            values = values[index]
+            discrete = found[name].dtype.kind in "biu"
+            correct = {"correct": _share_right(values[:-1], values[-1])} if discrete else {}
+            if "labels" in found[name].attrs:
+                values = (values[:, None] == np.arange(len(found[name].attrs["labels"]))) * 1.0
+            draws, true = values[:-1], values[-1]
+            inside = ((draws <= true).mean(axis=0) >= tail) & ((draws >= true).mean(axis=0) >= tail)
+            rows.append(
+                {
+                    "variable": text,
+                    "squared_error": np.mean((draws.mean(axis=0) - true) ** 2),
+                    "variance": draws.var(axis=0).mean(),
+                    "covered": np.nan if np.isnan(values).any() else inside.mean(),
+                    **correct,
+                }
+            )
+        return rows
+
+
+def _tried(experiment: Experiment, action: Action, truth: Truth, rng: np.random.Generator) -> Any:
+    """Return the outcome, or the `RunFailed` that was raised in its place."""
+    try:
+        return experiment(dict(action), copy.deepcopy(truth.values), rng)
+    except RunFailed as failure:
+        return failure
+
+
+def _tell(planner: Planner, action: Action, outcome: Any) -> None:
+    if isinstance(outcome, RunFailed):
+        planner.fail(action, outcome.reason, retry=outcome.retry)
+    else:
+        planner.tell(action, outcome)
+
+
+def _tried_runs(planner: Planner) -> Runs:
+    state = study_of(planner).state
+    return (*state.belief.history, *state.failed)
+
+
+def _share_right(draws: np.ndarray, true: np.ndarray) -> float:
+    """Return for what share of the elements the most probable value is the true one."""
+    return float(np.mean(stats.mode(draws, axis=0).mode == true))

@@ -1,0 +1,159 @@
+"""The true parameters of simulated studies: drawn from the current posterior, or given by name."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pymc_infoplan.core.labels import axes_of, check_order
+from pymc_infoplan.errors import OptionError, listed
+from pymc_infoplan.posterior.belief import Belief
+
+THINNING = 4
+"""Draws per truth, so that those from a Markov chain are nearly independent."""
+MAX_DRAWS = 100_000
+ONLY_SCENARIO = "default"
+"""What the truths are called if no scenarios are named."""
+
+
+@dataclass(frozen=True, eq=False)
+class Truth:
+    """A point for the model to simulate from, or named values for the user's `experiment`."""
+
+    point: np.ndarray | None = None
+    values: Mapping[str, Any] | None = None
+    rivals: tuple[str, ...] = ()
+    """In a comparison, the models that are not the true one."""
+    scenario: str = ONLY_SCENARIO
+
+    def defines(self, name: str) -> bool:
+        """Return whether this variable has a true value."""
+        rival = name.startswith(tuple(f"{model}::" for model in self.rivals))
+        return not rival and (self.values is None or name in self.values)
+
+    def named(self, belief: Belief, rng: np.random.Generator) -> Mapping[str, Any]:
+        """Return the value of every variable that has one, or the values as they were given."""
+        if self.values is not None:
+            return self.values
+        assert self.point is not None
+        return _values([self], belief, rng)[0]
+
+    def numbers(self, variable: xr.DataArray) -> np.ndarray:
+        """Return a variable's named value as its draws hold it: a label becomes its index."""
+        assert self.values is not None
+        value, labels = self.values[str(variable.name)], variable.attrs.get("labels")
+        return np.asarray(value if labels is None else _index(value, labels))
+
+
+def read_truths(
+    belief: Belief, truth: Any, repeats: int, by_name: bool, rng: np.random.Generator
+) -> list[Truth]:
+    """Return a truth for each repeat: with values if `by_name`, else with a point."""
+    quantities, coords = belief.problem.quantities, belief.problem.schema.coords
+    models = quantities.strata
+    if truth is None:
+        truths = _drawn(belief, None, repeats, rng)
+    else:
+        given = [truth(stream) if callable(truth) else truth for stream in rng.spawn(repeats)]
+        if not all(isinstance(values, Mapping) and values for values in given):
+            raise OptionError(
+                "truth must be a mapping of variable names to values, or a function f(rng) that "
+                f"returns one; got {given[0]!r}."
+            )
+        for values in given:
+            for name, value in values.items():
+                check_order(f"The true {name!r}", axes_of(value), coords, OptionError)
+        if len(models) and all(list(values) == [models.name] for values in given):
+            truths = _drawn(belief, [_index(x[models.name], models) for x in given], repeats, rng)
+        elif by_name:
+            return [_named(values, models) for values in given]
+        else:
+            return [Truth(point) for point in quantities.points_at(given)]
+    if not by_name:
+        return truths
+    return [_named(values, models) for values in _values(truths, belief, rng)]
+
+
+def _values(truths: Sequence[Truth], belief: Belief, rng: np.random.Generator) -> list[dict]:
+    """Return the variables at each truth's point. A comparison's model is given by its name."""
+    quantities, models = belief.problem.quantities, belief.problem.quantities.strata
+    found = quantities.variables(np.array([x.point for x in truths]), belief.history, None, rng)
+    named = []
+    for i, drawn in enumerate(truths):
+        values = {str(x): found[x].data[i] for x in found if drawn.defines(str(x))}
+        named.append(values | {x: models[values[x]] for x in values if x == models.name})
+    return named
+
+
+def read_scenarios(scenarios: Any, truth: Any) -> Mapping[str, Any]:
+    """Return what `read_truths` takes, for each scenario."""
+    if scenarios is None:
+        return {ONLY_SCENARIO: truth}
+    if truth is not None:
+        raise OptionError("Give truth= or scenarios=, which names several truths; not both.")
+    if not (
+        isinstance(scenarios, Mapping) and scenarios and all(isinstance(x, str) for x in scenarios)
+    ):
+        raise OptionError(
+            "scenarios must map one or more names to truths, as in {'steep': {'slope': 3.0}}; "
+            f"got {scenarios!r}."
+        )
+    return scenarios
+
+
+def _index(model: Any, models: Iterable[str]) -> int:
+    if not isinstance(model, str) or model not in models:
+        raise OptionError(f"The true model is {model!r}; expected one of {listed(models)}.")
+    return list(models).index(model)
+
+
+def _named(values: Mapping[str, Any], models: pd.Index) -> Truth:
+    if models.empty or models.name not in values:
+        return Truth(values=values)
+    index = _index(values[str(models.name)], models)
+    return Truth(values=values, rivals=tuple(models.delete(index)))
+
+
+def _drawn(
+    belief: Belief, strata: Sequence[int] | None, repeats: int, rng: np.random.Generator
+) -> list[Truth]:
+    """Draw anew from the posterior. A truth among the particles would flatter the planner."""
+    problem, own = belief.problem, belief.particles
+    draws = max(own.draws, -(-min(THINNING * repeats, MAX_DRAWS) // own.chains))
+    points = problem.draw(belief.history, (own.chains, draws), rng, False)
+    by_stratum = points.reshape(own.chains, len(own.strata), draws, -1).swapaxes(0, 1)
+    pools = by_stratum.reshape(len(own.strata), own.chains * draws, -1)
+    picks = rng.choice(len(pools), repeats, p=own.masses) if strata is None else strata
+    places = rng.choice(pools.shape[1], repeats, replace=False)
+    names = list(problem.quantities.strata)
+    return [
+        Truth(pools[k, place], rivals=(*names[:k], *names[k + 1 :]))
+        for k, place in zip(picks, places, strict=True)
+    ]
+
+
+def check_values(
+    truths: Sequence[Truth], example: xr.Dataset, required: Sequence[str], has_metrics: bool
+) -> None:
+    """Raise unless named truths fit the variables in `example`, and hold the `required` ones."""
+    for truth in truths:
+        if truth.values is None:
+            continue
+        shared = [str(name) for name in example if name in truth.values]
+        if missing := [name for name in required if name not in shared and "::" not in name]:
+            raise OptionError(f"truth has no value for {listed(missing)}, which var_names lists.")
+        if not (shared or has_metrics):
+            raise OptionError(
+                f"truth has {listed(truth.values)}, but to measure errors it needs a value for one "
+                f"of the variables {listed(example)}. Or give metrics= of your own."
+            )
+        for name in shared:
+            value, shape = truth.numbers(example[name]), example[name].shape[1:]
+            if value.dtype.kind not in "biuf" or value.shape != shape or np.isnan(value).any():
+                raise OptionError(
+                    f"The true {name!r} is {truth.values[name]!r}; expected numbers of "
+                    f"shape {shape}."
+                )

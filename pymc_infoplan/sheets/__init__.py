@@ -1,0 +1,1 @@
+"""Run sheets: CSV and Excel files that people fill in."""

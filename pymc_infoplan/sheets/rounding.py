@@ -1,0 +1,92 @@
+"""Restore planned numbers that a spreadsheet has rounded, or report that a cell is ambiguous."""
+
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from pymc_infoplan.core.runs import action_at, length
+from pymc_infoplan.design.tables import Table
+from pymc_infoplan.sheets.numerals import CLOSE, compare, decimals, slack
+from pymc_infoplan.sheets.sheet import RUN_ID, Sheet
+from pymc_infoplan.sheets.values import Row, layout
+from pymc_infoplan.study.study import Study
+
+
+class Rounding:
+    """Compares a sheet's rows with a study's runs, and with its candidates if they are fixed."""
+
+    def __init__(self, sheet: Sheet, rows: Mapping[int, Row], study: Study) -> None:
+        self.sheet, self.layout, self.known = sheet, layout(sheet), study.state.known
+        self.candidates = study.example
+        self.listed_all = study.spec.function is None and isinstance(study.own_candidates, Table)
+        self.decimals = {
+            x: max((decimals(row[x]) for row in rows.values() if _is_number(row.get(x))), default=0)
+            for x in self.sheet.places
+        }
+
+    def _numbers(self, row: Row, values: Mapping[str, Any]) -> dict[int, float]:
+        """Return these values by column, wherever the row has a number to compare with them."""
+        return {
+            column: float(exact)
+            for name, value in values.items()
+            if name in self.layout and np.size(value) == self.layout[name].size
+            for column, exact in zip(self.layout[name].flat, np.ravel(value), strict=True)
+            if _is_number(row.get(column)) and isinstance(exact, np.floating)
+        }
+
+    def restored(self, number: int, row: Row, run_id: str | None) -> dict[int, float]:
+        """Return the numbers of a run that the row shows rounded."""
+        run = self.known.get(run_id or "")
+        if run is None:
+            planned = self.listed_all and RUN_ID.fullmatch(run_id or "")
+            return self._candidate(number, row) if planned else {}
+        same: dict[int, float] = {}
+        for column, exact in self._numbers(row, {**run.action, **run.outcome}).items():
+            verdict = compare(row[column], exact, self.decimals[column], bool(run.outcome))
+            if verdict == "unclear" and not run.outcome:
+                self._unclear(number, row, column, exact)
+            same |= {column: exact} if verdict == "same" else {}
+        return same
+
+    def _candidate(self, number: int, row: Row) -> dict[int, float]:
+        """For a planned run that was not committed, look among the candidates."""
+        near = np.ones(length(self.candidates), dtype=bool)
+        for name, values in self.candidates.items():
+            if values.size != len(near) * self.layout[name].size:
+                return {}
+            by_element = values.reshape(len(near), -1).T
+            for column, x in zip(self.layout[name].flat, by_element, strict=True):
+                if _is_number(cell := row[column]) and values.dtype != object:
+                    reach = max(slack(decimals(cell)), 1e-14 * abs(float(cell)))
+                    near &= np.abs(x - float(cell)) <= reach
+                else:
+                    near &= x == cell
+        found = {}
+        for index in np.flatnonzero(near)[:1000]:
+            exact = self._numbers(row, action_at(self.candidates, index))
+            if all(float(row[column]) == x for column, x in exact.items()):
+                return {}
+            verdicts = {compare(row[c], x, self.decimals[c]) for c, x in exact.items()}
+            if "different" not in verdicts:
+                found[tuple(exact.values())] = exact, "unclear" in verdicts
+        for exact, unclear in found.values():
+            if len(found) == 1 and not unclear:
+                return exact
+            for column, value in exact.items():
+                if abs(float(row[column]) - value) > CLOSE * abs(value):
+                    self._unclear(number, row, column, value)
+        return {}
+
+    def _unclear(self, number: int, row: Row, column: int, exact: float) -> None:
+        self.sheet.fault(
+            number,
+            column,
+            f"{row[column]} could be the planned {exact!r}, rounded, or what was really done. "
+            "Write the true value with four or more decimals.",
+        )
+
+
+def _is_number(cell: Any) -> bool:
+    return isinstance(cell, Decimal)

@@ -1,0 +1,142 @@
+"""The cells of a sheet, as numbers and labels."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from pymc_infoplan.core.labels import assembled
+from pymc_infoplan.core.runs import failure_in
+from pymc_infoplan.errors import FileError, listed
+from pymc_infoplan.sheets import numerals
+from pymc_infoplan.sheets.numerals import Censored, Marks
+from pymc_infoplan.sheets.sheet import RUN_ID, Cell, Sheet, folded, unescaped
+from pymc_infoplan.study.censored import advice
+
+Row = dict[int, Any]
+"""By column: a Decimal, a censored reading, a label, or None for a blank."""
+
+
+class Values:
+    """Reads a sheet's cells. `labels` has the inputs that are not numbers, with all they take."""
+
+    def __init__(
+        self, sheet: Sheet, outcomes: Sequence[str], labels: Mapping[str, Iterable[Any]]
+    ) -> None:
+        self.sheet, self.outcomes = sheet, outcomes
+        self.labels = {name: _Labels(x) for name, x in labels.items()}
+        numeric = [x for x, (name, _) in sheet.places.items() if name not in ("run_id", *labels)]
+        shown = (cells[column] for cells in sheet.rows.values() for column in numeric)
+        self.marks = numerals.marks_of(shown, sheet.delimiter)
+
+    def row(self, number: int) -> Row:
+        """Return a row's values. A cell that has none is left out, and noted as a fault."""
+        row = {}
+        for column, (name, _) in self.sheet.places.items():
+            try:
+                row[column] = self._value(self.sheet.rows[number][column], name)
+            except ValueError as error:
+                self.sheet.fault(number, column, str(error))
+        return row
+
+    def _value(self, cell: Cell, name: str) -> Any:
+        if "\N{REPLACEMENT CHARACTER}" in str(cell):
+            raise ValueError(f"{cell!r} is not UTF-8. Save the sheet as CSV UTF-8.")
+        if name == "run_id":
+            return run_id_in(cell)
+        if name in self.labels:
+            return self.labels[name].named_by(cell, self.marks)
+        if numerals.is_missing(cell) or (name in self.outcomes and failure_in(cell) is not None):
+            return None
+        value = (numerals.reading if name in self.outcomes else numerals.number)(cell, self.marks)
+        if isinstance(value, Decimal) and not math.isfinite(value):
+            raise ValueError(f"{cell!r} is too large; expected a finite number.")
+        return value
+
+
+def run_id_in(cell: Cell) -> str | None:
+    """Return a cell's run id. The planner's own are known in any case."""
+    text = unescaped(cell)
+    return folded(text) if RUN_ID.fullmatch(folded(text)) else text or None
+
+
+class _Labels:
+    """Finds a label by its very text, else in any case or spacing, else by its number."""
+
+    def __init__(self, labels: Iterable[Any]) -> None:
+        self.by_text = {str(label): label for label in labels if label is not None}
+        self.alike: dict[str | float, list[Any]] = defaultdict(list)
+        for text, label in self.by_text.items():
+            self.alike[self._folded(text)].append(label)
+            with suppress(ValueError):
+                self.alike[float(numerals.number(text, Marks({"."}, set())))].append(label)
+
+    @staticmethod
+    def _folded(text: str) -> str:
+        return folded(text.removesuffix(" 00:00:00"))  # a date is its own midnight
+
+    def named_by(self, cell: Cell, marks: Marks) -> Any:
+        text = unescaped(cell)
+        for exact in (str(cell).removeprefix("'"), text, str(cell).strip()):
+            if exact in self.by_text:
+                return self.by_text[exact]
+        found = self.alike.get(self._folded(text), [])
+        if not found and numerals.is_missing(cell):
+            return None
+        with suppress(ValueError):
+            found = found or self.alike.get(float(numerals.number(cell, marks)), [])
+        if len(found) > 1:
+            raise ValueError(f"{text!r} could be any of {listed(found)}. Write the label exactly.")
+        if not found:
+            raise ValueError(f"{text!r} is not one of the labels {listed(self.by_text)}.")
+        return found[0]
+
+
+def limits_by_column(limits: np.ndarray | None, columns: np.ndarray) -> dict[int, list[float]]:
+    """Return the lower and upper censoring limit of each of an outcome's columns."""
+    if limits is None or limits[0].size != columns.size:
+        return {column: [-math.inf, math.inf] for column in columns.flat}
+    return dict(zip(columns.flat, limits.reshape(2, -1).T.tolist(), strict=True))
+
+
+def as_told(value: Decimal | Censored, sides: Sequence[float]) -> Decimal | float:
+    """Return a reading, or the limit if it is censored there or shows that limit rounded."""
+    if isinstance(value, Censored):
+        limit = sides[value.side]
+        if math.isfinite(limit) and (
+            value.limit is None or numerals.is_rounding(value.limit, limit)
+        ):
+            return limit
+        stated = "" if value.limit is None else f" at {value.limit}"
+        raise ValueError(f"the reading is censored{stated}. {advice(value.side, limit)}")
+    return next((x for x in sides if numerals.is_rounding(value, x)), value)
+
+
+def layout(sheet: Sheet) -> dict[str, np.ndarray]:
+    """Return the columns of each input and outcome, in the shape of its value."""
+    found = {}
+    for name in dict.fromkeys(name for name, _ in sheet.places.values()):
+        columns = {sheet.places[column][1]: column for column in sheet.columns_of(name)}
+        if (places := assembled(columns)) is None:
+            raise FileError(
+                f"In {sheet.name}, the columns of {name!r} must be {name}[0], {name}[1], ..., "
+                "with no gap."
+            )
+        found[name] = places
+    return found
+
+
+def gathered(row: Row, columns: np.ndarray, like: np.ndarray | None) -> Any:
+    """Return one input or outcome of a row, as integers or booleans if `like` has them."""
+    cells = [row[column] for column in columns.flat]
+    if not all(isinstance(cell, Decimal | float) for cell in cells):
+        return np.array(cells, dtype=object).reshape(columns.shape).tolist()
+    values = np.array(cells, dtype=float).reshape(columns.shape)
+    if like is not None and like.dtype.kind in "biu" and np.all(np.abs(values) < 2**31):
+        whole = values.astype(like.dtype)
+        return whole if np.array_equal(whole, values) else values
+    return values

@@ -1,0 +1,1 @@
+"""Sequential Monte Carlo: weighted particles, tempering and rejuvenation. Arrays only."""

@@ -1,0 +1,189 @@
+"""One update of sequential Monte Carlo, with adaptive tempering.
+
+Reweighting by an informative observation would leave few particles with any weight. So the update
+passes through the densities ``p(x) * likelihood(x) ** beta``, as the inverse temperature beta
+rises from 0 to 1. Each stage
+
+1. takes the largest step in beta that keeps the effective sample size above a threshold;
+2. multiplies the weights by ``likelihood ** step``, and the evidence by the new weights' sum;
+3. resamples, and rejuvenates by an MCMC kernel, unless beta is 1 and the weights are still even.
+
+Where moves are dear and many stages lie ahead, the middle stages carry fewer particles. The last
+resampling restores their number, and its move parts the copies.
+
+See Del Moral, Doucet and Jasra (2006), Sequential Monte Carlo samplers, and for the choice of the
+step Jasra, Stephens, Doucet and Tsagaris (2011).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_infoplan.core.progress import Advance, step_of
+from pymc_infoplan.core.resampling import ess_fraction, logsumexp, systematic, tempering_step
+from pymc_infoplan.errors import OutcomeError
+from pymc_infoplan.smc.particles import Particles
+from pymc_infoplan.smc.walk import ranks
+
+MAX_STAGES = 300
+MANY_STAGES = 3
+"""An update of this many stages may have passed a phase transition, and is checked more closely."""
+HOPELESS = 100.0
+"""A stratum that has fallen this many nats behind a finished one gets a third as many stages."""
+LONG_WAY = 0.15
+"""A first stage that ends below this inverse temperature has several more after it."""
+STUCK = 0.75
+"""A column that keeps this rank correlation through a move may have modes that no move joins.
+Their shares then rest on the weights alone, which need all the particles."""
+
+LogLikelihood = Callable[[np.ndarray], np.ndarray]
+"""Points (N, D) to log likelihoods (N,)."""
+Move = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, float]]
+"""Populations (P, n, D) and their inverse temperatures, to new ones and an acceptance rate."""
+
+
+@dataclass(frozen=True)
+class SMCInfo:
+    """What one update took."""
+
+    ess: float
+    """Summed over chains, had the update been one step of reweighting."""
+    stages: int
+    resampled: int
+    """How many times a population was resampled and rejuvenated."""
+    acceptance: float
+    failed: int
+    """Particles whose likelihood was NaN, and which lost their weight."""
+    lost: int
+    """Populations in which no particle could explain the observations."""
+    unreached: np.ndarray
+    """(K,): strata left with no evidence, since no particle could or tempering was too slow."""
+    miscounted: bool = False
+    """Whether a mode was then found whose mass could not be added to the evidence."""
+
+
+def update(
+    particles: Particles,
+    log_likelihood: LogLikelihood,
+    move: Move,
+    resample_below: float,
+    temper: bool,
+    rng: np.random.Generator,
+    advance: Advance = lambda amount: None,
+    fewest: int | None = None,
+) -> tuple[Particles, SMCInfo]:
+    """Return the particles after multiplying their density by a likelihood.
+
+    `advance` gets estimated shares of the work, which sum to one. With a single stratum, the middle
+    stages may keep as few as `fewest` particles in each population.
+    """
+    points, log_weights = particles.points, particles.log_weights.copy()
+    evidence = particles.log_evidence.copy()
+    count, n, columns = points.shape
+
+    likelihood = np.array(log_likelihood(particles.flat)).reshape(count, n)
+    failed = int(np.sum(np.isnan(likelihood) & (log_weights > -np.inf)))
+    likelihood[np.isnan(likelihood)] = -np.inf
+    if np.isposinf(likelihood).any():
+        raise OutcomeError("The outcome has infinite density: it lies on the edge of the support.")
+    alive = np.isfinite((log_weights + likelihood).max(axis=1) + evidence)
+    ess = float(n * ess_fraction((log_weights + likelihood)[alive]).sum() / len(particles.strata))
+    lost = ~alive & (evidence > -np.inf)
+    evidence[~alive] = -np.inf
+
+    beta, stages, rates = np.where(alive, 0.0, 1.0), 0, []
+    size, work_left = n, 1.0
+    few = fewest if fewest and 2 * fewest <= n and len(particles.strata) == 1 else n
+    while (active := np.flatnonzero(beta < 1)).size:
+        stages += 1
+        remaining = 1 - beta[active]
+        step = remaining
+        if temper and resample_below > 0:
+            min_ess = min(resample_below, 0.8)
+            step = tempering_step(log_weights[active], likelihood[active], remaining, min_ess)
+        raised = log_weights[active] + step[:, None] * likelihood[active]
+        increment = logsumexp(raised)
+        log_weights[active] = raised - increment[:, None]
+        evidence[active] += increment
+        beta[active] = np.where(step < remaining, beta[active] + step, 1.0)
+
+        if stages == 1 and beta.max() < LONG_WAY:
+            size = few
+        size = n if beta.min() == 1 else size
+        ahead = _stages_ahead(beta[active], step)
+        share = work_left / (1 + ahead + (ahead > 0) * (n / size - 1))
+        uneven = ess_fraction(log_weights[active]) < resample_below
+        due = active[(beta[active] < 1) | uneven | (stages >= MANY_STAGES)]
+        if size != points.shape[1]:
+            due = np.arange(count)
+        if due.size:
+            ancestors = systematic(np.exp(log_weights[due]), size, rng.random(due.size))
+            start = points[due[:, None], ancestors]
+            with step_of(advance, share):
+                moved, rate = move(start, beta[due])
+            work_left -= share
+            if size == points.shape[1]:
+                points = points.copy()
+            else:
+                points, (log_weights, likelihood) = moved, np.zeros((2, count, size))
+            points[due], log_weights[due] = moved, -np.log(size)
+            rates += [rate] * due.size
+            if (again := due[beta[due] < 1]).size:
+                fresh = log_likelihood(points[again].reshape(-1, columns)).reshape(-1, size)
+                likelihood[again] = np.where(np.isnan(fresh), -np.inf, fresh)
+            if size < n and _memory(start, moved) > STUCK:
+                size = n
+        stopped = _given_up(evidence, beta, particles.strata, stages)
+        evidence[stopped], beta[stopped] = -np.inf, 1.0
+
+    advance(work_left)
+    if points.shape[1] < n:  # given up on the way
+        points, log_weights = particles.points, particles.log_weights
+    result, replaced = _replace_lost(
+        Particles(points, log_weights, evidence, particles.strata), lost
+    )
+    acceptance = float(np.mean(rates)) if rates else float("nan")
+    unreached = np.isinf(result.strata_log_evidence) & np.isfinite(particles.strata_log_evidence)
+    return result, SMCInfo(ess, stages, len(rates), acceptance, failed, replaced, unreached)
+
+
+def _memory(before: np.ndarray, after: np.ndarray) -> float:
+    """Return the largest rank correlation of a column, between populations (P, n, D)."""
+    first, second = (ranks(np.ascontiguousarray(x.mT)) - 0.5 for x in (before, after))
+    return float(12 * np.mean(first * second, axis=(0, 2)).max())
+
+
+def _stages_ahead(beta: np.ndarray, step: np.ndarray) -> float:
+    """Estimate the stages still needed, if beta goes on growing by its last factor, 2 at most."""
+    with np.errstate(all="ignore"):
+        stages = np.log(beta) / np.log1p(-np.minimum(step / beta, 0.5))
+    return float(np.minimum(np.nan_to_num(stages), MAX_STAGES).max())
+
+
+def _given_up(
+    evidence: np.ndarray, beta: np.ndarray, strata: np.ndarray, stages: int
+) -> np.ndarray:
+    """Return the populations (P,) of the strata that are not worth another stage."""
+    masses = strata + evidence.reshape(-1, len(strata)).max(axis=0)
+    done = beta.reshape(-1, len(strata)).min(axis=0) == 1
+    behind = masses < masses[done].max(initial=-np.inf) - HOPELESS
+    return np.tile(
+        ~done & (stages >= np.where(behind, MAX_STAGES // 3, MAX_STAGES)), len(beta) // len(strata)
+    )
+
+
+def _replace_lost(particles: Particles, lost: np.ndarray) -> tuple[Particles, int]:
+    """Refill lost populations from another chain of their stratum, keeping the mean evidence."""
+    if not lost.any():
+        return particles, 0
+    strata = len(particles.strata)
+    origin, evidence = np.arange(len(lost)), particles.log_evidence.copy()
+    for stratum in range(strata):
+        members = np.arange(stratum, len(lost), strata)
+        best = members[np.argmax(evidence[members])]
+        if lost[members].any() and evidence[best] > -np.inf:
+            origin[members[lost[members]]] = best
+            evidence[members] = np.logaddexp.reduce(evidence[members]) - np.log(len(members))
+    parts = particles.points[origin], particles.log_weights[origin], evidence, particles.strata
+    return Particles(*parts), int(np.sum(origin != np.arange(len(lost))))

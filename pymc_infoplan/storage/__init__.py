@@ -1,0 +1,1 @@
+"""Save a study as one NetCDF file, and load it."""

@@ -1,0 +1,113 @@
+"""Notice that a model is not the one with which a study was saved.
+
+Graphs differ between versions of PyMC, so models are compared by what they compute: at a few
+particles, the density before any run, the variables, and the likelihood of the told runs and of
+made-up ones; and by sums over their data.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pymc_infoplan.core.runs import Runs
+from pymc_infoplan.errors import InfoplanError, listed
+from pymc_infoplan.problem import Problem
+from pymc_infoplan.storage.values import decode_runs
+from pymc_infoplan.study.state import State
+
+POINTS = 8
+
+_MEASURES = {
+    "density": "its priors or its own data",
+    "probes": "the likelihood of new runs",
+    "history": "the likelihood of the told runs",
+}
+
+
+def probe_points(state: State) -> np.ndarray:
+    """Return a few particles of the posterior from each stratum, and as many first ones."""
+    now, strata = state.belief.particles, len(state.belief.particles.strata)
+    weighty = np.argsort(-now.log_weights[:strata], kind="stable")[:, : POINTS // 2]
+    posterior = np.take_along_axis(now.points[:strata], weighty[..., None], axis=1)
+    first = state.origin.points[:strata, :: now.draws // (POINTS // 2)][:, : POINTS // 2]
+    return np.concatenate([posterior, first], axis=1).reshape(-1, now.points.shape[2])
+
+
+def fingerprint(
+    problem: Problem, points: np.ndarray, probes: Runs, history: Runs
+) -> dict[str, Any]:
+    """Return what a problem computes at these points, as plain values."""
+    once, again = (
+        problem.quantities.variables(points, (), None, np.random.default_rng(x)) for x in (0, 1)
+    )
+    data = [(name, x) for group in problem.quantities.data() for name, x in group.data_vars.items()]
+    told = problem.log_likelihood(points, history, ()) if history else np.zeros(len(points))
+    return {
+        "names": _names(problem, points),
+        "density": problem.log_prior(points).tolist(),
+        "probes": [problem.log_likelihood(points, [run], ()).tolist() for run in probes],
+        "history": (told / max(len(history), 1)).tolist(),
+        "variables": {x: _sums(once[x].data) for x in once.data_vars if once[x].equals(again[x])},
+        "data": {name: _sums(x.data) for name, x in data if x.dtype.kind in "biuf"},
+    }
+
+
+def difference(record: Mapping[str, Any], points: np.ndarray, problem: Problem) -> str | None:
+    """Give a problem the saved tuning, and return the respect in which it differs, if it does."""
+    if len(record["tuning"]) != len(problem.tuning):
+        return "its kind, or the number of its models"
+    problem.tuning, saved = tuple(record["tuning"]), record["fingerprint"]
+    try:
+        probes, history = (decode_runs(record[x], problem.schema) for x in ("probes", "history"))
+    except InfoplanError as error:
+        return f"the runs that it accepts ({error})"
+    try:
+        for kind, names in _names(problem, points).items():
+            if names != saved["names"][kind]:
+                return f"its {kind}, which were {listed(saved['names'][kind])}, not {listed(names)}"
+        found = fingerprint(problem, canonical(problem, points), probes, history)
+    except Exception as error:  # particles of another size fail in whatever way the backend has
+        return f"its variables or inputs, which do not fit the saved particles and runs ({error})"
+    if changed := _changed(saved["data"], found["data"], 1e-12):
+        return f"the data {listed(changed)}"
+    for name, meaning in _MEASURES.items():
+        # PyMC's lines round constants differently, some in single precision.
+        if not _close(saved[name], found[name], 3e-7, 1e-6):
+            return meaning
+    changed = _changed(saved["variables"], found["variables"], 1e-6)
+    return f"the definition of {listed(changed)}" if changed else None
+
+
+def _names(problem: Problem, points: np.ndarray) -> dict[str, list[str]]:
+    return {
+        "outcomes": list(problem.schema.outcome_names),
+        "models": list(problem.quantities.strata),
+        "latents": list(problem.quantities.monitored(points)),
+    }
+
+
+def _sums(values: np.ndarray) -> list[float]:
+    """Return the size, and weighted means of the positive and the negative parts."""
+    flat = np.nan_to_num(np.asarray(values, dtype=float).ravel(), posinf=0, neginf=0)
+    weights = (2 + np.cos(np.arange(flat.size))) / (3 * max(flat.size, 1))
+    return [flat.size, float(weights @ flat.clip(min=0)), float(weights @ -flat.clip(max=0))]
+
+
+def _changed(saved: Mapping[str, Any], found: Mapping[str, Any], rtol: float) -> list[str]:
+    """Compare what both have: a Deterministic or a pm.Data may come or go without effect."""
+    shared = {name: sums for name, sums in saved.items() if name in found}
+    return [x for x, s in shared.items() if not _close(s, found[x], rtol, rtol * sum(s[1:]))]
+
+
+def _close(saved: Any, found: Any, relative: float, absolute: float) -> bool:
+    same_shape = np.shape(saved) == np.shape(found)
+    return same_shape and np.allclose(saved, found, relative, absolute, equal_nan=True)
+
+
+def canonical(problem: Problem, points: np.ndarray) -> np.ndarray:
+    """Return saved points (..., D) in the form that has density."""
+    points = points.copy()
+    for space in problem.spaces(()):
+        points[..., space.columns] = space.canonical(points[..., space.columns])
+    return points

@@ -1,0 +1,162 @@
+"""A saved study, resumed with its own model or rebuilt for another."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pymc_infoplan.core.rows import check_single_use
+from pymc_infoplan.design.constraints import Constraints
+from pymc_infoplan.errors import InfoplanError, ModelError, OptionError, listed
+from pymc_infoplan.goals.aim import goal_for
+from pymc_infoplan.posterior import checks
+from pymc_infoplan.posterior.belief import Belief, Settings
+from pymc_infoplan.problem import Problem, Setup
+from pymc_infoplan.smc.particles import Particles
+from pymc_infoplan.storage import netcdf, values
+from pymc_infoplan.storage.discrepancy import decode_discrepancy
+from pymc_infoplan.storage.fingerprint import canonical, difference
+from pymc_infoplan.storage.netcdf import Arrays
+from pymc_infoplan.storage.targets import decode_target
+from pymc_infoplan.storage.values import decode_column, decode_estimator, decode_runs
+from pymc_infoplan.study import options, pending, undo
+from pymc_infoplan.study.discrepancy import with_bases
+from pymc_infoplan.study.options import Specification
+from pymc_infoplan.study.state import State, Step
+from pymc_infoplan.study.study import Study
+
+_FUNCTIONS = ("likelihood", "sampler", "move", "actions", "cost", "allowed")
+_REPLACEABLE = (*_FUNCTIONS, "outcomes", "idata", "target", "discrepancy", "progressbar", "cores")
+
+Record = Mapping[str, Any]
+
+
+def resumed(
+    content: bytes, name: str, model: Any, rebuild: Any, given: Mapping[str, Any]
+) -> tuple[Study, bool]:
+    """Return the study in the file called `name`, and whether it saved every change.
+
+    `given` replaces its options.
+    """
+    record, arrays = netcdf.unpacked(content, name)
+    _check_given(record, given, options.flag("rebuild", rebuild))
+    saved = {**record["options"], **given}
+    settings = options.read_settings(
+        decode_estimator(saved["estimator"]),
+        *(saved.get(x) for x in ("resample_below", "temper", "cores", "progressbar")),
+    )
+    spec = _specification(record, arrays, given)
+    try:
+        spec = with_bases(spec, model) if rebuild else spec
+        problem = spec.wrap(model, given.get("idata"))
+        candidates = spec.checked_candidates(problem)
+        goal = goal_for(problem, spec.target, candidates)
+    except InfoplanError as error:
+        raise type(error)(
+            f"The model does not fit the actions of the study in {name}, so it differs from the "
+            f"saved one. {error}"
+        ) from error
+    settings.estimator.check(saved["chains"], not goal.all_latents)
+    probes = None
+    if rebuild:
+        size = saved["chains"], arrays["first_points"].shape[1]
+        state = _rebuilt(record, State.started(problem, settings, size, record["seed"]), spec)
+    elif respect := difference(record, arrays["probe_points"], problem):
+        raise ModelError(
+            f"The model differs from the one saved in {name}, in {respect}. Give the model as it "
+            "was, or pass rebuild=True to fit the saved runs to this one."
+        )
+    else:
+        probes = None if "actions" in given else decode_runs(record["probes"], problem.schema)
+        state = _restored(record, arrays, problem, settings)
+    return Study(spec, goal, candidates, state, probes), saved["autosave"]
+
+
+def _check_given(record: Record, given: Mapping[str, Any], rebuild: bool) -> None:
+    if unknown := [name for name in given if name not in _REPLACEABLE]:
+        raise OptionError(
+            f"load takes {listed(_REPLACEABLE)}; got {listed(unknown)}. The other options come "
+            "from the file."
+        )
+    if missing := [name for name in record["functions"] if name not in given]:
+        raise OptionError(
+            f"The study was made with {listed(missing)}, and a file cannot hold functions. Pass "
+            f"them again: Planner.load(path, model, {', '.join(f'{x}=...' for x in missing)})."
+        )
+    for name in ("idata", "discrepancy"):
+        if given.get(name) is not None and not rebuild:
+            raise OptionError(
+                f"The file holds the particles, so {name}= serves only with rebuild=True."
+            )
+
+
+def _specification(record: Record, arrays: Arrays, given: Mapping[str, Any]) -> Specification:
+    saved, actions = {**record["options"], **given}, given.get("actions")
+    functions: dict[str, Any] = {x: given.get(x) for x in ("likelihood", "sampler", "move")}
+    levels = values.decode_levels(record.get("levels", ()))
+    discrepancy, bases = decode_discrepancy(record.get("discrepancy"), arrays)
+    if given.get("discrepancy") is not None:
+        discrepancy = options.read_discrepancy(given["discrepancy"])
+    setup = Setup({}, outcomes=saved["outcomes"], levels=levels, bases=bases, **functions)
+    if "actions" in given and not callable(actions):
+        candidates, actions = options.read_candidates(actions), None
+    else:
+        candidates = values.decode_candidates(record["candidates"], arrays)
+    constraints = _constraints(record, arrays, given)
+    target = given["target"] if "target" in given else decode_target(saved["target"], arrays)
+    return Specification(candidates, actions, constraints, setup, target, discrepancy)
+
+
+def _constraints(record: Record, arrays: Arrays, given: Mapping[str, Any]) -> Constraints:
+    saved, names = record["options"], ("cost", "allowed")
+    cost, allowed = (given.get(name, decode_column(saved[name], arrays)) for name in names)
+    constraints = options.read_constraints(cost, allowed, saved["repeat"], saved["explore"])
+    if "actions" in given and "actions" not in record["functions"]:
+        stale = [x for x in names if x not in given and np.ndim(getattr(constraints, x))]
+        if stale:
+            raise OptionError(
+                f"The saved {listed(stale)} belongs to the saved candidates. With actions=, pass "
+                "it again too."
+            )
+    return constraints
+
+
+def _with_orders(state: State, record: Record) -> State:
+    schema = state.belief.problem.schema
+    failures = values.decode_failures(record.get("failures", ()), schema)
+    state = replace(state, withdrawn=decode_runs(record["withdrawn"], None), failures=failures)
+    return pending.with_orders(state, decode_runs(record["orders"], schema))
+
+
+def _restored(record: Record, arrays: Arrays, problem: Problem, settings: Settings) -> State:
+    def particles(name: str) -> tuple[Particles, int]:
+        parts = canonical(problem, arrays[f"{name}_points"]), arrays[f"{name}_log_weights"]
+        evidence = np.array(record[name]["log_evidence"])
+        return Particles(*parts, evidence, problem.strata), record[name]["updates"]
+
+    current, updates = particles("current")
+    first = canonical(problem, arrays["first_points"])
+    state = State(
+        Belief(problem, current, decode_runs(record["history"], problem.schema), settings),
+        record["seed"],
+        updates,
+        tuple(Step.from_row(step) for step in record["steps"]),
+        first=Particles.equally_weighted(first, problem.strata),
+        previous=record["previous"] and particles("previous"),
+        was_refreshed=record["was_refreshed"],
+    )
+    return _with_orders(state, record)
+
+
+def _rebuilt(record: Record, start: State, spec: Specification) -> State:
+    problem, steps = start.belief.problem, [Step.from_row(step) for step in record["steps"]]
+    checks.check_chains(start.belief)
+    try:
+        history = decode_runs(record["history"], problem.schema)
+        if spec.rows is not None:
+            check_single_use(history, (), problem.schema.rows())
+        state = undo.replayed(start, undo.batches(history, steps), check=True)
+        return _with_orders(state, record)
+    except InfoplanError as error:
+        raise ModelError(f"The saved runs do not fit the new model. {error}") from error

@@ -1,0 +1,111 @@
+"""A study as the record and the arrays that docs/file-format.md describes.
+
+Every later release must read what this writes. A change needs a new `FORMAT_VERSION`.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from pymc_infoplan.smc.particles import Particles
+from pymc_infoplan.storage import netcdf, values
+from pymc_infoplan.storage.discrepancy import encode_discrepancy
+from pymc_infoplan.storage.fingerprint import fingerprint, probe_points
+from pymc_infoplan.storage.targets import encode_target
+from pymc_infoplan.study import to_arviz
+from pymc_infoplan.study.options import Specification
+from pymc_infoplan.study.probes import probe_runs
+from pymc_infoplan.study.study import Study
+
+AUTOSAVED_DRAWS = 1_250_000
+"""The most numbers, 10 MB, that a save after every change spends on draws of Deterministics."""
+
+
+def with_probes(study: Study) -> Study:
+    """Return the study with the made-up runs of its fingerprint, which are drawn only once."""
+    if study.probes is not None:
+        return study
+    return replace(study, probes=probe_runs(study.state, study.spec.candidates))
+
+
+def encoded(study: Study, autosave: bool, whole: bool) -> bytes:
+    """Return the content of the file for a study that has its probes.
+
+    Unless `whole`, ArviZ's groups lack large Deterministics, which resuming does not need.
+    """
+    state, belief, probes = study.state, study.belief, study.probes or ()
+    points, previous = probe_points(state), state.previous
+    arrays = {"first_points": state.origin.points, "probe_points": points}
+    record = {
+        "options": {**_options(study, arrays), "autosave": autosave},
+        "functions": _functions(study.spec),
+        "candidates": values.encode_candidates(study.spec.candidates, arrays),
+        "seed": state.seed,
+        "tuning": list(belief.problem.tuning),
+        "was_refreshed": state.was_refreshed,
+        "current": _particles(belief.particles, state.updates, "current", arrays),
+        "previous": previous and _particles(*previous, "previous", arrays),
+        "history": values.encode_runs(belief.history),
+        "orders": values.encode_runs(state.orders),
+        "withdrawn": values.encode_runs(state.withdrawn),
+        "steps": [
+            {x: values.encode_value(v) for x, v in step.row().items()} for step in state.steps
+        ],
+        "probes": values.encode_runs(probes),
+        "fingerprint": fingerprint(belief.problem, points, probes, belief.history),
+    }
+    if study.spec.setup.levels:
+        record["levels"] = values.encode_levels(study.spec.setup.levels)
+    if state.failures:
+        record["failures"] = values.encode_failures(state.failures)
+    if (settings := study.spec.discrepancy) is not None:
+        record["discrepancy"] = encode_discrepancy(settings, study.spec.setup.bases, arrays)
+    groups = to_arviz.groups(state, None if whole else AUTOSAVED_DRAWS)
+    return netcdf.packed(record, arrays, groups, _version(record))
+
+
+def _version(record: dict[str, Any]) -> int:
+    """Return the oldest format that holds a record, so that older releases open what they can."""
+    ranges = record["candidates"].get("ranges", {}).values()
+    newer = [
+        record.keys() & {"levels", "discrepancy", "failures"},
+        any(x.keys() - {"bounds", "choices"} for x in ranges),
+        isinstance(record["options"]["target"], dict),
+    ]
+    return 2 if any(newer) else 1
+
+
+def _particles(
+    particles: Particles, updates: int, name: str, arrays: netcdf.Arrays
+) -> dict[str, Any]:
+    arrays[f"{name}_points"] = particles.points
+    arrays[f"{name}_log_weights"] = particles.log_weights
+    return {"updates": updates, "log_evidence": particles.log_evidence.tolist()}
+
+
+def _functions(spec: Specification) -> list[str]:
+    """Return the names of the options that a file cannot hold."""
+    setup, cost, allowed = spec.setup, spec.constraints.cost, spec.constraints.allowed
+    given = {"likelihood": setup.likelihood, "sampler": setup.sampler, "move": setup.move}
+    given |= {x: rule for x, rule in (("cost", cost), ("allowed", allowed)) if callable(rule)}
+    return [x for x, value in (given | {"actions": spec.function}).items() if value is not None]
+
+
+def _options(study: Study, arrays: netcdf.Arrays) -> dict[str, Any]:
+    settings, spec, constraints = study.belief.settings, study.spec, study.spec.constraints
+    columns = {
+        name: None if callable(rule) else values.encode_column(rule, name, arrays)
+        for name, rule in (("cost", constraints.cost), ("allowed", constraints.allowed))
+    }
+    outcomes = spec.setup.outcomes
+    return {
+        "outcomes": outcomes if outcomes is None or isinstance(outcomes, str) else list(outcomes),
+        "target": encode_target(spec.target, arrays),
+        **columns,
+        "chains": study.state.origin.chains,
+        "estimator": values.encode_estimator(settings.estimator),
+        "resample_below": settings.resample_below,
+        "temper": settings.temper,
+        "repeat": constraints.repeat,
+        "explore": constraints.explore,
+        "progressbar": settings.progressbar,
+    }

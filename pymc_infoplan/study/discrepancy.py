@@ -1,0 +1,23 @@
+"""Settle a study's discrepancy, for the inputs at which it predicts and those that it measures."""
+
+from dataclasses import replace
+from typing import Any
+
+from pymc_infoplan.study.options import Specification
+from pymc_infoplan.study.predictions import Predictions, weighted_inputs
+
+
+def with_bases(spec: Specification, model: Any) -> Specification:
+    """Return the specification with the bases that its option `discrepancy` comes to."""
+    plain = replace(spec, setup=replace(spec.setup, bases=()))
+    if spec.discrepancy is None:
+        return plain
+    problem = plain.wrap(model, None)
+    candidates = plain.checked_candidates(problem)
+    target = spec.target if isinstance(spec.target, Predictions) else Predictions()
+    others, _ = weighted_inputs(Predictions(), problem, candidates)
+    inputs, weights = weighted_inputs(target, problem, candidates)
+    bases = problem.bases(spec.discrepancy, inputs, weights, others)
+    spec = replace(spec, setup=replace(spec.setup, bases=bases))
+    spec.check_target()
+    return spec

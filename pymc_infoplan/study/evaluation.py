@@ -1,0 +1,48 @@
+"""Read a user's own design, price its runs, and score it."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pymc_infoplan.core.runs import Run, action_at
+from pymc_infoplan.design.batches import MAX_BATCH, evaluate, read_method
+from pymc_infoplan.design.constraints import Constraints
+from pymc_infoplan.design.design import Design
+from pymc_infoplan.design.rules import Pick
+from pymc_infoplan.design.tables import Table
+from pymc_infoplan.errors import ActionError
+from pymc_infoplan.study.state import Purpose
+from pymc_infoplan.study.study import Study, View
+from pymc_infoplan.study.tell import priced
+
+
+def evaluated(study: Study, view: View, design: Any, method: Any) -> Design:
+    """Return the design for a call of `Planner.evaluate`."""
+    method, table = read_method(method), _read(study, view, design)
+    runs = [Run("", action_at(table.columns, i), {}, np.nan) for i in range(len(table.labels))]
+    study.check_rows_unused(runs, (*study.belief.history, *study.state.pending))
+    picks: list[Pick] = []
+    for index, (run, label) in enumerate(zip(runs, table.labels, strict=True)):
+        ahead = study if study.spec.constraints.cost is None else study.ahead(picks)
+        picks.append(
+            Pick(index, dict(run.action), label, priced([run], ahead, view(ahead))[0].cost)
+        )
+    request = study.request(len(picks), lambda picks: Constraints(), ())
+    return evaluate(request, table, picks, method, study.state.rng(Purpose.ASK))
+
+
+def _read(study: Study, view: View, design: Any) -> Table:
+    if isinstance(design, pd.DataFrame):
+        # A table of earlier runs, such as `history`, stands for doing them again.
+        extra = ["run_id", *study.problem.schema.outcome_names]
+        design = design.drop(columns=extra, errors="ignore")
+    table = None if design is None or callable(design) else study.candidates(view(study), design)
+    if not isinstance(table, Table):
+        raise ActionError(
+            f"The design is a {type(design).__name__}; expected a table with a row for each run. "
+            "To choose among candidates, call ask()."
+        )
+    if len(table.labels) > MAX_BATCH:
+        raise ActionError(f"The design has {len(table.labels):,} runs; the limit is {MAX_BATCH:,}.")
+    return table

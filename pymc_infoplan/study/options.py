@@ -1,0 +1,159 @@
+"""Check the planner's options, and turn its model and its actions into a problem and candidates."""
+
+import copy
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+
+from pymc_infoplan.core.discrepancy import Discrepancy
+from pymc_infoplan.core.labels import as_series, check_order
+from pymc_infoplan.core.rows import ROW, Rows, row_index
+from pymc_infoplan.core.runs import RESERVED, Columns
+from pymc_infoplan.design.box import Box, Ranges
+from pymc_infoplan.design.constraints import Constraints
+from pymc_infoplan.design.tables import Table, read_table
+from pymc_infoplan.eig.estimator import Estimator
+from pymc_infoplan.eig.pooled import PooledEstimator
+from pymc_infoplan.errors import ActionError, ModelError, OptionError, fraction, warn, whole_number
+from pymc_infoplan.goals.aim import Aim, Names, default_cost
+from pymc_infoplan.goals.decision import Decision
+from pymc_infoplan.model.graph.snapshot import pickled
+from pymc_infoplan.model.problem import ModelProblem
+from pymc_infoplan.posterior.belief import Settings
+from pymc_infoplan.problem import Problem, ProblemSource, Setup, problem_of
+
+MAX_PARTICLES = 1_000_000
+
+Candidates = Table | Box | Rows
+NO_CANDIDATES = Table({}, pd.RangeIndex(0))
+
+
+def flag(name: str, value: Any) -> bool:
+    """Return the argument `name` as a bool, if it is one."""
+    if not isinstance(value, bool | np.bool_):
+        raise OptionError(f"{name} must be True or False; got {value!r}.")
+    return bool(value)
+
+
+def read_settings(
+    estimator: Any, resample_below: Any, temper: Any, cores: Any, progressbar: Any
+) -> Settings:
+    """Check the options that govern particles and scores."""
+    if estimator is not None and not isinstance(estimator, Estimator):
+        raise OptionError(
+            f"estimator must be ip.PooledEstimator() or ip.NestedEstimator(); got {estimator!r}."
+        )
+    return Settings(
+        estimator or PooledEstimator(),
+        fraction("resample_below", resample_below),
+        flag("temper", temper),
+        min(os.cpu_count() or 1, 4) if cores is None else whole_number("cores", cores, 1, 1024),
+        flag("progressbar", progressbar),
+    )
+
+
+def read_constraints(cost: Any, allowed: Any, repeat: Any, explore: Any) -> Constraints:
+    """Check the options that govern the choice among candidates."""
+    cost, allowed = (x if callable(x) else copy.deepcopy(as_series(x)) for x in (cost, allowed))
+    return Constraints(cost, allowed, flag("repeat", repeat), fraction("explore", explore))
+
+
+def read_discrepancy(given: Any) -> Discrepancy | None:
+    """Check the option `discrepancy`."""
+    if given is None or isinstance(given, Discrepancy):
+        return given
+    if not isinstance(given, bool | np.bool_):
+        raise OptionError(f"discrepancy must be True, False or ip.Discrepancy(...); got {given!r}.")
+    return Discrepancy() if given else None
+
+
+def read_size(chains: Any, draws: Any) -> tuple[int, int]:
+    """Check the number of chains and of draws."""
+    chains, draws = whole_number("chains", chains, 1, 256), whole_number("draws", draws, 8, 10**6)
+    if chains * draws > MAX_PARTICLES:
+        raise OptionError(f"chains x draws is {chains * draws:,}; the limit is {MAX_PARTICLES:,}.")
+    return chains, draws
+
+
+def read_candidates(actions: Any, has_rows: bool = False) -> Candidates:
+    """Read any form of actions but a function. Under `ip.Rows`, a table may name some rows."""
+    if isinstance(actions, Rows):
+        actions = replace(actions, measured=as_series(actions.measured))
+    if isinstance(actions, Box | Rows):
+        return copy.deepcopy(actions)
+    return read_table(actions, [name for name in RESERVED if name != ROW or not has_rows])
+
+
+def example_of(candidates: Candidates) -> Columns:
+    """Return some of the candidates, from which a problem learns what an action looks like."""
+    if isinstance(candidates, Box):
+        return Ranges.of(candidates).example()
+    return candidates.columns if isinstance(candidates, Table) else {}
+
+
+def checked(problem: Problem, candidates: Candidates, rows: Rows | None) -> Table | Box:
+    """Validate candidates. `rows` is the `ip.Rows` that the planner was made with, if any."""
+    if not isinstance(candidates, Rows):
+        inner = (Ranges.of(candidates) if isinstance(candidates, Box) else candidates).inner
+        for name, axes in inner.items():
+            check_order(f"The action {name!r}", axes, problem.schema.coords, ActionError)
+        columns = problem.schema.check_actions(example_of(candidates))
+        return candidates if isinstance(candidates, Box) else Table(columns, candidates.labels)
+    if rows is None or candidates.outcome != rows.outcome:
+        raise ActionError("ip.Rows decides what the model's data mean, so give it to Planner().")
+    columns = problem.schema.rows()
+    return Table(columns, row_index(columns))
+
+
+@dataclass(frozen=True, eq=False)
+class Specification:
+    """What a planner was given, beside its model and its fit, that says what it may choose."""
+
+    candidates: Candidates
+    """As they were given; where `function` gives them, its first answer."""
+    function: Callable[..., Any] | None
+    constraints: Constraints
+    """As they were given: their functions take the planner too."""
+    setup: Setup
+    target: Aim | Names
+    discrepancy: Discrepancy | None = None
+    """Its settings. What they came to for the model is in `setup`."""
+
+    @property
+    def rows(self) -> Rows | None:
+        return self.candidates if isinstance(self.candidates, Rows) else None
+
+    def wrap(self, model: Any, idata: Any) -> Problem:
+        """Return the problem that a model, or whatever stands for one, poses for the candidates."""
+        setup = replace(self.setup, example=example_of(self.candidates), rows=self.rows)
+        preview, targeted = self.candidates is NO_CANDIDATES, self.target is not None
+        setup = replace(setup, idata=idata, preview=preview, targeted=targeted)
+        if isinstance(model, ProblemSource):
+            return problem_of(model, setup)
+        if not isinstance(model, pm.Model):
+            hint = " For Bambi, pass model.backend.model." if hasattr(model, "backend") else ""
+            raise ModelError(
+                f"model is a {type(model).__name__}; expected a pm.Model, ip.compare_models(...) "
+                f"or ip.GeneNetwork(...).{hint}"
+            )
+        return ModelProblem(pickled(model), setup)
+
+    def check_target(self) -> None:
+        """Warn of a target that is blind to the discrepancy, though users may think it is not."""
+        if self.setup.bases and isinstance(self.target, Decision):
+            warn(
+                "The utility is computed from the model's own variables, so it leaves out the "
+                "discrepancy. If it should follow the outcome's mean, as in a search for a "
+                "maximum, put a flexible term in the model and the utility instead."
+            )
+
+    def checked_candidates(self, problem: Problem) -> Table | Box:
+        """Return the candidates in the problem's terms, if they fit it and the constraints."""
+        candidates = checked(problem, self.candidates, self.rows)
+        replace(self.constraints, default_cost=default_cost(self.target)).check(candidates)
+        return candidates

@@ -1,0 +1,208 @@
+"""Everything about a study that changes, as one immutable value.
+
+A planner swaps one state for the next in a single assignment, so a failure or an interrupt leaves
+it as it was.
+"""
+
+import hashlib
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pymc_infoplan.core.runs import FailedRun, Run, Runs, key
+from pymc_infoplan.errors import OptionError
+from pymc_infoplan.posterior import audit, checks, fit
+from pymc_infoplan.posterior.belief import Belief, Settings
+from pymc_infoplan.problem import Problem
+from pymc_infoplan.smc.particles import Particles
+
+RandomSeed = int | Sequence[int] | np.random.SeedSequence | np.random.Generator | None
+
+
+class Purpose(IntEnum):
+    """Each use of randomness has its own stream, so that none disturbs another."""
+
+    START = 0
+    ASK = 1
+    TELL = 2
+    SAMPLE = 3
+    REFRESH = 4
+    CHECK = 5
+    LEVELS = 6
+    FIT = 7
+
+
+@dataclass(frozen=True)
+class Step:
+    """One row of `Planner.diagnostics`."""
+
+    runs: int
+    mi: float
+    ess: float
+    stages: int
+    resampled: int
+    acceptance: float
+    log_predictive: float
+    seconds: float
+
+    def row(self) -> dict[str, float]:
+        """Return the step under the names that `Planner.diagnostics` and saved studies use."""
+        return {
+            "runs": self.runs,
+            "mi": self.mi,
+            "ess": self.ess,
+            "stages": self.stages,
+            "resampled": self.resampled,
+            "acceptance": self.acceptance,
+            "log_predictive": self.log_predictive,
+            "seconds": self.seconds,
+        }
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> "Step":
+        effort = row["ess"], row["stages"], row["resampled"], row["acceptance"]
+        return cls(row["runs"], row["mi"], *effort, row["log_predictive"], row["seconds"])
+
+
+def seed_from(random_seed: RandomSeed) -> int:
+    """Reduce any of the seeds that NumPy takes to one integer."""
+    try:
+        return int(np.random.default_rng(random_seed).integers(2**62))
+    except (TypeError, ValueError) as error:
+        raise OptionError(
+            f"random_seed must be a non-negative integer, a Generator or None; got {random_seed!r}."
+        ) from error
+
+
+def stream(seed: int, updates: int, purpose: Purpose) -> np.random.Generator:
+    """Return the random numbers for one purpose at one point of a study."""
+    return np.random.default_rng([seed, updates, int(purpose)])
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """A belief, with the record of how it came about and the runs that are not yet back."""
+
+    belief: Belief
+    seed: int
+    updates: int = 0
+    steps: tuple[Step, ...] = ()
+    pending: tuple[Run, ...] = ()
+    orders: tuple[Run, ...] = ()
+    """The committed runs as they were planned, pending or told."""
+    withdrawn: tuple[Run, ...] = ()
+    """Retracted runs, and cancelled ones, which have no outcome."""
+    failures: tuple[FailedRun, ...] = ()
+    """The runs that were reported as failed, even if an outcome has come since."""
+    first: Particles | None = None
+    """The particles before any run, once there has been one."""
+    previous: tuple[Particles, int] | None = None
+    """The particles and `updates` before the last step, where they are known."""
+    was_refreshed: bool = False
+    _auditor: audit.Auditor | None = None
+
+    @classmethod
+    def started(
+        cls, problem: Problem, settings: Settings, size: tuple[int, int], seed: int
+    ) -> "State":
+        """Return the state before any run. `size` is the number of chains and of draws."""
+        points = problem.start(size, stream(seed, 0, Purpose.START), settings.progressbar)
+        particles = Particles.equally_weighted(points, problem.strata)
+        return cls(Belief(problem, particles, (), settings), seed)
+
+    @property
+    def origin(self) -> Particles:
+        """The particles before any run."""
+        return self.belief.particles if self.first is None else self.first
+
+    @property
+    def auditor(self) -> audit.Auditor:
+        if self._auditor is not None and self._auditor.origin is self.origin:
+            return self._auditor
+        return audit.Auditor(self.belief.problem, self.origin)
+
+    @property
+    def log_evidence(self) -> float:
+        """The log density of all told outcomes."""
+        return float(sum(step.log_predictive for step in self.steps))
+
+    @cached_property
+    def failed(self) -> tuple[FailedRun, ...]:
+        """The `failures` that have no outcome."""
+        told = {run.run_id for run in self.belief.history} if self.failures else set()
+        return tuple(run for run in self.failures if run.run_id not in told)
+
+    @property
+    def paid(self) -> Runs:
+        """The told, the pending and the failed runs."""
+        return (*self.belief.history, *self.pending, *self.failed)
+
+    @cached_property
+    def known(self) -> dict[str, Run]:
+        """The latest version of every run that was ever committed or tried, by its id."""
+        return {run.run_id: run for run in (*self.withdrawn, *self.paid)}
+
+    def rng(self, purpose: Purpose) -> np.random.Generator:
+        return stream(self.seed, self.updates, purpose)
+
+    @property
+    def design_seed(self) -> int:
+        """The seed of the draws at which all designs are scored, so that they compare closely."""
+        return self.seed + self.updates
+
+    def run_id(self, action: Mapping[str, Any], place: int | str) -> str:
+        """Name a new run. The prefix keeps a spreadsheet from reading it as a number or a date."""
+        last = [(run.run_id, key(run.outcome)) for run in self.belief.history[-1:]]
+        state = self.seed, self.updates, last, [run.run_id for run in self.pending]
+        text = repr((state, key(action), place)).encode()
+        digests = (hashlib.sha256(text + bytes(salt)).hexdigest() for salt in itertools.count())
+        return next(name for x in digests if (name := f"run-{x[:12]}") not in self.known)
+
+    def observe(self, runs: Runs, mi: float = np.nan, check: bool = True) -> "State":
+        """Return the state after new, checked runs; with `check`, warn of a poor update."""
+        started = time.perf_counter()
+        runs = [
+            replace(run, run_id=run.run_id or self.run_id(run.action, f"told {place}"))
+            for place, run in enumerate(runs)
+        ]
+        auditor, steps = self.auditor, [(step.runs, step.stages) for step in self.steps]
+        belief, report = auditor.observe(self.belief, runs, steps, self.rng(Purpose.TELL))
+        if check:
+            checks.check_update(self.belief, belief, runs, report, self.rng(Purpose.CHECK))
+            fit.warn_of_misfit(belief, len(runs), stream(self.seed, self.updates + 1, Purpose.FIT))
+        gain = belief.particles.total_log_evidence - self.belief.particles.total_log_evidence
+        effort = report.ess, report.stages, report.resampled, report.acceptance
+        step = Step(len(runs), mi, *effort, gain, time.perf_counter() - started)
+        back = {run.run_id for run in runs}
+        return replace(
+            self,
+            belief=belief,
+            updates=self.updates + 1,
+            steps=(*self.steps, step),
+            pending=tuple(run for run in self.pending if run.run_id not in back),
+            first=self.origin,
+            previous=(self.belief.particles, self.updates),
+            _auditor=auditor,
+        )
+
+    def refreshed(self) -> "State":
+        """Return the state with particles drawn anew, and the evidence estimated from them."""
+        belief, old, rng = self.belief, self.belief.particles, self.rng(Purpose.REFRESH)
+        points = belief.problem.draw(belief.history, old.size, rng, belief.settings.progressbar)
+        belief = belief.with_particles(old.with_points(np.arange(len(points)), points))
+        state = replace(self, belief=belief, updates=self.updates + 1, was_refreshed=True)
+        if not belief.history:
+            checks.check_chains(belief)
+            return replace(state, first=None, was_refreshed=False)
+        belief, recounted = self.auditor.recounted(belief, old, rng)
+        checks.check_refreshed(belief, recounted)
+        *steps, last = self.steps
+        gain = belief.particles.total_log_evidence - old.total_log_evidence
+        last = replace(last, log_predictive=last.log_predictive + gain)
+        return replace(state, belief=belief, steps=(*steps, last))

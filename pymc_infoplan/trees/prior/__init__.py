@@ -1,0 +1,1 @@
+"""A model's prior as a transform of the unit cube, which the trees partition."""

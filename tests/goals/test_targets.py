@@ -1,0 +1,122 @@
+"""Information about part of the latents, against the linear-Gaussian closed form."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import stats
+
+import pymc_infoplan as ip
+from tests.helpers import assert_scores, linear_mi, linear_model, normal_nodes, planner, table_mi
+
+
+def targeted_mi(covariance, x, target):
+    """The information in y = x . theta + noise about target @ theta."""
+    cross = covariance @ target.T
+    given = covariance - cross @ np.linalg.solve(target @ cross, cross.T)
+    return linear_mi(covariance, x) - linear_mi(given, x)
+
+
+def assert_close(plan, exact):
+    scores = plan.scores
+    assert scores["se"].max() < 0.03
+    assert np.all(np.abs(scores["mi"] - exact) < 0.05 + 2 * scores["se"]), (scores, exact)
+    assert not scores["saturated"].any()
+
+
+COVARIANCE = 0.7 * np.eye(7) + 0.3
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_targeted_information_matches_the_closed_form(size):
+    x = np.random.default_rng(0).normal(size=(8, 7)) * np.where(
+        np.arange(7) < size, 4 / size**0.3, 0.4
+    )
+    exact = targeted_mi(COVARIANCE, x, np.eye(7)[:size])
+    assert exact.min() < 1 and exact.max() > 1.2
+    target = [f"theta[{i}]" for i in range(size)]
+    assert_close(planner(linear_model(COVARIANCE), {"x": x}, target=target).ask(), exact)
+
+
+def two_parts():
+    with pm.Model(coords={"part": ["effect", "nuisance"]}) as model:
+        theta = pm.Normal("theta", dims="part")
+        pm.Deterministic("skewed", pm.math.exp(3 * theta[0]))
+        pm.Deterministic("total", theta.sum())
+        pm.Deterministic("positive", theta[0] > 0)
+        pm.Normal("y", pm.Data("x", np.zeros((0, 2))) @ theta, 1, observed=np.zeros(0))
+    return model
+
+
+@pytest.mark.parametrize("target", ["theta[effect]", "skewed"])
+def test_five_nats_about_a_nuisance_score_nothing(target):
+    x = np.array([[0, np.sqrt(np.expm1(10))], [0, 20], [1, 0]])
+    plan = planner(two_parts(), {"x": x}, target=target).ask()
+    assert plan.scores["mi"][:2].max() < 0.05
+    assert_close(plan, [0, 0, np.log(2) / 2])
+
+
+def test_the_targeted_and_untargeted_picks_differ():
+    x = np.array([[1.0, 0], [0, 3], [1, 1]])
+    for target, exact in {
+        None: linear_mi(np.eye(2), x),
+        "theta": linear_mi(np.eye(2), x),
+        "theta[0]": targeted_mi(np.eye(2), x, np.array([[1.0, 0]])),
+        "total": targeted_mi(np.eye(2), x, np.array([[1.0, 1]])),
+    }.items():
+        plan = planner(two_parts(), {"x": x}, target=target).ask()
+        assert_scores(plan, exact)
+        assert plan.label == np.argmax(exact) == {"theta[0]": 0, "total": 2}.get(target, 1)
+
+
+def test_a_discrete_target():
+    z, weights = normal_nodes(400)
+    y = np.arange(-25, 25, 0.1)[:, None]
+    halves = [
+        0.1 * stats.norm.pdf(y, 3 * z[side], 2**0.5) @ (2 * weights[side])
+        for side in (z < 0, z > 0)
+    ]
+    plan = planner(two_parts(), {"x": [[3, 1], [0, 60]]}, target="positive").ask()
+    assert_close(plan, [table_mi(np.transpose(halves), np.array([0.5, 0.5])), 0])
+
+
+def test_a_target_of_several_deterministics_with_a_vector_outcome():
+    with pm.Model() as model:
+        theta = pm.Normal("theta", shape=3)
+        pm.Deterministic("contrasts", theta[1:] - theta[0])
+        pm.Normal("y", pm.Data("x", np.zeros((0, 3))) @ theta, 1, observed=np.zeros(0))
+    x = np.array([2 * np.eye(3), np.ones((3, 3))])
+    given = np.full((3, 3), 1 / 3)
+    exact = [
+        np.log(np.linalg.det(np.eye(3) + d @ d.T) / np.linalg.det(np.eye(3) + d @ given @ d.T)) / 2
+        for d in x
+    ]
+    assert_close(planner(model, {"x": x}, target="contrasts").ask(), exact)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target": "theta[west]"}, "names no element"),
+        ({"target": "theta[2]"}, "names no element"),
+        ({"target": "total[0]"}, "too many indices"),
+        ({"target": []}, "list of names"),
+        ({"target": "total", "estimator": ip.NestedEstimator()}, "default estimator"),
+    ],
+)
+def test_bad_targets(options, message):
+    with pytest.raises(ip.InfoplanError, match=message):
+        planner(two_parts(), {"x": [[1, 0]]}, **options)
+
+
+def test_an_element_has_one_name_everywhere():
+    with pm.Model(coords={"arm": ["N0", "N1"]}) as model:
+        effect = pm.Normal("auc", sigma=[1, 100], dims="arm")
+        pm.Normal("y", effect[pm.Data("given", np.zeros(0, int))], observed=np.zeros(0))
+    study = planner(model, {"given": ["N0", "N1"]}, target="auc[N0]", draws=250)
+    assert study.posterior("auc[N1]").equals(study.posterior("auc").sel(arm="N1"))
+    rehearsal = ip.simulate(study, steps=1, repeats=1, var_names=["auc[N0]", "auc[1]"])
+    widths = rehearsal.summary().loc["adaptive"].xs(1, level="step")["sd"]
+    assert widths.to_dict() == pytest.approx({"auc[N0]": 0.5**0.5, "auc[1]": 100}, rel=0.15)
+    assert study.run(lambda given: 0.0, 9, stop=ip.stop.precision("auc[N0]", sd=0.64)).steps == 2
+    with pytest.raises(ip.OptionError, match="names no element"):
+        study.posterior("auc[N2]")
