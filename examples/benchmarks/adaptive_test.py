@@ -1,8 +1,10 @@
 """An adaptive ability test, replayed on the real answers of the ICAR-16 sample.
 
-The file has a row per person and a column per item: 1 right, 0 wrong, blank missing (Condon and
-Revelle 2014, as `ability` in the R package psychTools). A two-parameter logistic model is
-calibrated on half of the people who left no blank. The others are then tested item by item.
+python examples/benchmarks/adaptive_test.py ability.rda
+
+The data are from Condon and Revelle (2014), as in the R package psychTools. A two-parameter
+logistic model is calibrated on half of the people who left no blank. The others are then tested
+item by item.
 """
 
 import argparse
@@ -10,6 +12,7 @@ import argparse
 import numpy as np
 import pandas as pd
 import pymc as pm
+from recorded import icar16
 
 import pymc_infoplan as ip
 
@@ -17,10 +20,8 @@ ITEMS_ASKED = 8
 
 
 def read_answers(path: str) -> pd.DataFrame:
-    table = pd.read_csv(path)
+    table = icar16(path)
     complete = table.dropna()
-    if table.shape[1] <= ITEMS_ASKED or not complete.isin([0, 1]).all(axis=None):
-        raise SystemExit(f"{path} must be comma-separated, a column per item, of 1, 0 or blank.")
     print(f"{len(complete)} of {len(table)} people answered every item")
     return complete.astype(int)
 
@@ -57,7 +58,7 @@ def errors(start: ip.Planner, answers: pd.Series, rng: np.random.Generator) -> n
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("path")
+    parser.add_argument("path", help="ability.rda, of the R package psychTools")
     parser.add_argument("--people", type=int, default=300)
     options, rng = parser.parse_args(), np.random.default_rng(0)
     people = read_answers(options.path).sample(frac=1, random_state=0)

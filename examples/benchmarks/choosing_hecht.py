@@ -1,6 +1,6 @@
 """Replay a classic measurement of the threshold of vision, with adaptive flashes.
 
-    python examples/benchmarks/choosing_hecht.py hecht_vision.csv
+    python examples/benchmarks/choosing_hecht.py HSP.rda
 
 The data are from Hecht, Shlaer and Pirenne, J. Gen. Physiol. 25 (1942), as in the R package MPDiR:
 ``Q`` quanta per flash, ``p`` per cent seen of ``N``, by ``Obs`` and ``Run``. The simulated observer
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pymc as pm
+from recorded import vision
 from scipy import optimize, special, stats
 
 import pymc_infoplan as ip
@@ -34,7 +35,7 @@ def fit_observer(data: pd.DataFrame) -> tuple[float, float]:
 
 def main(path: str, trials: int, repeats: int) -> None:
     """Print the error in log10 Q at 60% seen, by trial."""
-    data = pd.read_csv(path).query("Obs == 'SS' and Run == 'R1'")
+    data = vision(path).query("Obs == 'SS' and Run == 'R1'")
     needed, absorbed = fit_observer(data)
     threshold = np.log10(special.gammaincinv(needed, LEVEL) / absorbed)
     print(
@@ -70,7 +71,7 @@ def main(path: str, trials: int, repeats: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data")
+    parser.add_argument("data", help="HSP.rda, of the R package MPDiR")
     parser.add_argument("--trials", type=int, default=36)
     parser.add_argument("--repeats", type=int, default=100)
     arguments = parser.parse_args()

@@ -83,7 +83,8 @@ def gaussian_process(rng: np.random.Generator) -> Case:
         variance = K[:, 8, 8] - (gain * K[:, 8, :8]).sum(axis=1)
         return independent(y=stats.norm(gain @ ys, np.sqrt(variance)))
 
-    return Case(model, {"X": np.array([[-1.0], [xs[3]], [3.0], [7.0], [15.0]])}, law)
+    actions = {"X": np.array([[-1.0], [xs[3]], [3.0], [7.0], [15.0]])}
+    return Case(model, actions, law, {"target": ["ell", "eta", "sigma"]})
 
 
 def autoregression(rng: np.random.Generator) -> Case:

@@ -29,11 +29,11 @@ def measure(truth, judge):
     return {"MSE": error, **ranking(edges, truth.weights != 0), "edges": edges}
 
 
-def trial(truth, name, seed, steps):
+def trial(truth, name, seed, steps, prior=None):
     """Run one policy on one network, and yield a record for each step, from 0."""
     rng = np.random.default_rng([seed, 1])
     data = truth.observe(10, rng)
-    policy, judge = POLICIES[name](data, seed), Exact(data, [seed, 2])
+    policy, judge = POLICIES[name](data, seed, prior=prior), Exact(data, [seed, 2], prior=prior)
     for step in range(steps + 1):
         record = {"policy": name, "seed": seed, "step": step}
         if step:
@@ -82,6 +82,8 @@ def main():
     parser.add_argument("--networks", type=int, default=50)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--unequal", action="store_true", help="noise sds from 0.0125 to 0.2")
+    parser.add_argument("--off-target", type=float, default=0, help="sd of true shifts, in noises")
+    parser.add_argument("--shift-sd", type=float, default=0, help="of the prior, not of the truth")
     parser.add_argument("--fixed", action="store_true", help="repeat the first network")
     parser.add_argument("--save", help="where to pickle the records, for network_figures.py")
     parser.add_argument("--policies", nargs="+", choices=POLICIES, default=list(POLICIES))
@@ -91,9 +93,9 @@ def main():
         list(trial(Truth.random(0), name, 0, 1))
     records = []
     for seed in range(args.networks):
-        truth = Truth.random(0 if args.fixed else seed, unequal=args.unequal)
+        truth = Truth.random(0 if args.fixed else seed, 10, args.unequal, args.off_target)
         for name in args.policies:
-            records += trial(truth, name, seed, args.steps)
+            records += trial(truth, name, seed, args.steps, ip.NetworkPrior(shift_sd=args.shift_sd))
         if args.save:
             pd.DataFrame(records).to_pickle(args.save)
     report(pd.DataFrame(records))

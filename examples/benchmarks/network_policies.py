@@ -8,9 +8,9 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 import pymc_infoplan as ip
+from pymc_infoplan.core.runs import Run
 from pymc_infoplan.networks.scores import adjacency
 from pymc_infoplan.problem import Setup
-from pymc_infoplan.runs import Run
 
 
 class Exact:
@@ -30,14 +30,14 @@ class Exact:
         self.history.append(Run(str(len(self.history)), {"knockout": knockout}, levels))
 
     def graphs(self, count=1000):
-        return self.problem.draw(self.history, 1, count, self.rng, False)[0]
+        return self.problem.draw(self.history, (1, count), self.rng, False)[0]
 
-    def edges(self):
-        return adjacency(self.graphs()).mean(axis=0)
+    def edges(self, count=1000):
+        return adjacency(self.graphs(count)).mean(axis=0)
 
     def summary(self, count=2000):
         """Return the edges' probabilities and posterior mean weights."""
-        drawn = self.problem.variables(self.graphs(count), self.history, None, self.rng)
+        drawn = self.problem.quantities.variables(self.graphs(count), self.history, None, self.rng)
         return drawn["edges"].values.mean(axis=0), drawn["weights"].values.mean(axis=0)
 
 
@@ -61,9 +61,9 @@ class ChoExact(Exact):
 class Cho(ChoExact):
     """The rule as published: 1,000 graphs, each moved 100 steps after every experiment."""
 
-    def __init__(self, data, seed):
-        start = Exact(data, seed).graphs()
-        super().__init__(data, seed, moves="edge", effort=0.5)
+    def __init__(self, data, seed, prior=None):
+        start = Exact(data, seed, prior=prior).graphs()
+        super().__init__(data, seed, prior=prior, moves="edge", effort=0.5)
         assert self.problem.sampler.steps == 100
         self.population = start
 
@@ -79,8 +79,8 @@ class Cho(ChoExact):
 class Default:
     """This library with no options."""
 
-    def __init__(self, data, seed, moves="auto", **options):
-        network = ip.GeneNetwork(list(data), data, moves=moves)
+    def __init__(self, data, seed, moves="auto", prior=None, **options):
+        network = ip.GeneNetwork(list(data), data, prior=prior, moves=moves)
         options |= {"random_seed": seed, "progressbar": False, "cores": 1}
         self.planner = ip.Planner(network, network.knockouts(), **options)
 
@@ -97,10 +97,10 @@ class Default:
 class Paper(Default):
     """Zheng et al. (2018), with 300 x 300 pairs per action: about as many as Cho's rule scores."""
 
-    def __init__(self, data, seed):
+    def __init__(self, data, seed, prior=None):
         estimator = ip.NestedEstimator(robust=True, marginal="discriminance")
         options = {"draws": 300, "chains": 2, "temper": False}
-        super().__init__(data, seed, moves="edge", estimator=estimator, **options)
+        super().__init__(data, seed, moves="edge", prior=prior, estimator=estimator, **options)
 
 
 POLICIES = {

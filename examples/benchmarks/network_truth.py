@@ -14,9 +14,12 @@ class Truth:
     weights: np.ndarray  # (parent, child)
     intercepts: np.ndarray
     noise: np.ndarray
+    shifts: np.ndarray  # (knock-out, gene): effects off target, in units of the gene's noise
 
     @classmethod
-    def random(cls, seed: int, genes: int = 10, unequal: bool = False) -> "Truth":
+    def random(
+        cls, seed: int, genes: int = 10, unequal: bool = False, off_target: float = 0
+    ) -> "Truth":
         """Draw a network as Cho et al. do; past ten genes, with as many parents per gene."""
         rng = np.random.default_rng([seed, genes])
         while True:
@@ -27,7 +30,8 @@ class Truth:
         order = rng.permutation(genes)
         intercepts = rng.standard_normal(genes)
         noise = 0.05 * 4 ** (rng.uniform(-1, 1, genes) * unequal)
-        return cls(weights[np.ix_(order, order)], intercepts, noise)
+        shifts = off_target * rng.standard_normal(edges.shape)
+        return cls(weights[np.ix_(order, order)], intercepts, noise, shifts)
 
     @property
     def genes(self) -> list[str]:
@@ -36,7 +40,7 @@ class Truth:
     def levels(self, knockout: str | None, standard_noise: np.ndarray) -> dict[str, float]:
         """Return one sample, given standard normal noise for each gene."""
         free = np.array([gene != knockout for gene in self.genes])
-        inputs = (self.intercepts + self.noise * standard_noise) * free
+        inputs = (self.intercepts + self.noise * (standard_noise + ~free @ self.shifts)) * free
         levels = np.linalg.solve(np.eye(len(free)) - (self.weights * free).T, inputs) * free
         return dict(zip(self.genes, levels.tolist(), strict=True))
 

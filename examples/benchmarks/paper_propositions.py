@@ -10,8 +10,8 @@ import pymc as pm
 from scipy import special, stats
 
 import pymc_infoplan as ip
-from pymc_infoplan.information.estimate import deviation
-from pymc_infoplan.information.families import Normal
+from pymc_infoplan.eig.estimate import deviation
+from pymc_infoplan.eig.families import Normal
 
 rng = np.random.default_rng(0)
 
@@ -25,7 +25,7 @@ def estimates(gain: float, n: int, m: int, repeats: int, robust: bool) -> np.nda
         family = Normal(
             {"y": ()}, 1, 2 * size, gain * rng.normal(size=(1, 1, 2 * size)), np.ones((1, 1, 1))
         )
-        values.append(estimator._estimate(family, weights, int(rng.integers(2**62)), None).mi[0])
+        values.append(estimator.estimate(family, weights, int(rng.integers(2**62)), None).mi[0])
     return np.array(values)
 
 

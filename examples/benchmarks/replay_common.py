@@ -14,18 +14,16 @@ import pymc_infoplan as ip
 QUIET = {"random_seed": 1, "progressbar": False, "cores": 1}
 
 
-def read_arguments(description: str, columns: list[str], repeats: int) -> tuple[pd.DataFrame, int]:
-    """Return these columns of the file named on the command line, and the number of repeats."""
+def read_arguments(description: str, repeats: int, file: str | None = None) -> argparse.Namespace:
+    """Return the command line's `repeats`, and its `path` if the replay reads a file."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("path", help=f"a CSV file with the columns {', '.join(columns)}")
+    if file:
+        parser.add_argument("path", help=file)
     parser.add_argument("--repeats", type=int, default=repeats)
     arguments = parser.parse_args()
     if arguments.repeats < 2:
         parser.error("a standard error needs at least 2 repeats")
-    data = pd.read_csv(arguments.path)
-    if faulty := [name for name in columns if name not in data or data[name].isna().any()]:
-        parser.error(f"the columns {faulty} are missing from {arguments.path}, or have blanks")
-    return data[columns], arguments.repeats
+    return arguments
 
 
 @contextmanager

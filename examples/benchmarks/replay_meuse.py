@@ -1,11 +1,12 @@
 """Choose 20 topsoil samples on the Meuse flood plain, to map log zinc at 55 sites held back.
 
-python examples/benchmarks/replay_meuse.py meuse.csv
+python examples/benchmarks/replay_meuse.py meuse.rda
 """
 
 import numpy as np
 import pandas as pd
 import pymc as pm
+from recorded import meuse
 from replay_common import QUIET, counted_warnings, print_paired, read_arguments
 
 import pymc_infoplan as ip
@@ -21,9 +22,10 @@ def kriged(covariance: np.ndarray, chosen: np.ndarray, values: np.ndarray) -> np
 
 
 def main() -> None:
-    data, splits = read_arguments(__doc__, ["x", "y", "zinc"], repeats=20)
+    arguments = read_arguments(__doc__, repeats=20, file="meuse.rda, of the R package sp")
+    data, splits = meuse(arguments.path), arguments.repeats
     sites, zinc = data[["x", "y"]].to_numpy(float), np.log(data["zinc"].to_numpy())
-    sites -= sites.mean(axis=0)
+    sites = sites - sites.mean(axis=0)
     with pm.Model() as model:
         kernel = SD**2 * pm.gp.cov.Matern32(2, LENGTH_METRES)
         gp = pm.gp.Latent(mean_func=pm.gp.mean.Constant(MEAN), cov_func=kernel)

@@ -1,6 +1,6 @@
 """Choose doses for ten groups of ten flies, to learn the LD50 of four types of selenium.
 
-python examples/benchmarks/replay_selenium.py selenium_bioassay.csv
+python examples/benchmarks/replay_selenium.py
 
 A group is drawn without replacement from the flies that were recorded at its dose.
 """
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pymc as pm
+from recorded import selenium
 from replay_common import QUIET, counted_warnings, print_paired, read_arguments
 from scipy import optimize, special, stats
 
@@ -64,7 +65,7 @@ def replay(planner: ip.Planner, doses: pd.DataFrame, policy: str, seed: list[int
 
 
 def main() -> None:
-    data, repeats = read_arguments(__doc__, ["type", "conc", "total", "dead"], repeats=40)
+    data, repeats = selenium(), read_arguments(__doc__, repeats=40).repeats
     with pm.Model() as model:
         conc, flies = pm.Data("conc", np.zeros(0)), pm.Data("flies", np.zeros(0, int))
         log_ld50, slope = pm.Normal("log_ld50", np.log(150), 1.5), pm.LogNormal("slope", 0.5, 0.6)

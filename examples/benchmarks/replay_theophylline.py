@@ -1,6 +1,6 @@
 """Choose three of a new subject's ten blood samples, to learn their clearance of theophylline.
 
-python examples/benchmarks/replay_theophylline.py theoph.csv
+python examples/benchmarks/replay_theophylline.py
 
 Each subject is left out in turn. Their prior comes from least-squares fits to the others.
 """
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pymc as pm
+from recorded import theophylline
 from replay_common import QUIET, counted_warnings, print_paired, read_arguments
 from scipy import optimize
 
@@ -54,7 +55,7 @@ def estimate(start: ip.Planner, rows: pd.DataFrame, chosen: Any) -> tuple[float,
 
 
 def main() -> None:
-    data, repeats = read_arguments(__doc__, ["Subject", "Dose", "Time", "conc"], repeats=20)
+    data, repeats = theophylline(), read_arguments(__doc__, repeats=20).repeats
     subjects = [rows for _, rows in data[data["Time"] > 0].groupby("Subject")]
     fits, rng = np.array([least_squares(rows) for rows in subjects]), np.random.default_rng(1)
     records, hours = [], []

@@ -1,6 +1,6 @@
 """Choose which households to ask whether they switched wells, and see what a wrong model costs.
 
-python examples/benchmarks/replay_wells.py wells.csv
+python examples/benchmarks/replay_wells.py
 
 After one long survey, the replay runs twice: on the recorded answers, and on answers drawn
 from the logistic regression that fits them best, for which the model is right by construction.
@@ -9,6 +9,7 @@ from the logistic regression that fits them best, for which the model is right b
 import numpy as np
 import pandas as pd
 import pymc as pm
+from recorded import wells
 from replay_common import QUIET, counted_warnings, print_paired, read_arguments
 from scipy import optimize, special
 
@@ -78,7 +79,7 @@ def long_survey(start: ip.Planner, features: np.ndarray, answers: np.ndarray, re
 
 def main() -> None:
     predictors = ["arsenic", "distance", "education"]
-    data, repeats = read_arguments(__doc__, ["switch", *predictors], repeats=20)
+    data, repeats = wells(), read_arguments(__doc__, repeats=20).repeats
     scaled = (data[predictors] - data[predictors].mean()) / data[predictors].std()
     features, recorded = np.c_[np.ones(len(data)), scaled], (data["switch"] == "yes").to_numpy(int)
     chances = special.expit(features @ best_fit(features, recorded))

@@ -13,7 +13,7 @@ from scipy import special
 
 import pymc_infoplan as ip
 
-MOST_TRIALS = 200
+MAX_TRIALS = 200
 DISCOUNTS = {"hyperbolic": lambda kd: 1 / (1 + kd), "exponential": lambda kd: np.exp(-kd)}
 
 
@@ -32,12 +32,12 @@ def model_of(name: str) -> pm.Model:
 
 def study(planner: ip.Planner, pick, truth: tuple, rng: np.random.Generator) -> tuple[int, bool]:
     """Return the trials taken, and whether the wrong model won."""
-    for trial in range(1, MOST_TRIALS + 1):
+    for trial in range(1, MAX_TRIALS + 1):
         action = pick(planner)
         planner.tell(action, rng.random() < chance_of_waiting(*truth, **action))
         if planner.model_probabilities.max() > 100 / 101:
             return trial, planner.model_probabilities.idxmax() != truth[0]
-    return MOST_TRIALS, False
+    return MAX_TRIALS, False
 
 
 def main() -> None:
@@ -60,7 +60,7 @@ def main() -> None:
         trials, wrong = np.array([study(start.copy(rng), pick, x, rng) for x in truths]).T
         print(
             f"{name}: quartiles of trials {np.quantile(trials, [0.25, 0.5, 0.75])}, "
-            f"undecided {np.sum(trials == MOST_TRIALS)}, wrong {wrong.sum()} of {people}",
+            f"undecided {np.sum(trials == MAX_TRIALS)}, wrong {wrong.sum()} of {people}",
             flush=True,
         )
 

@@ -15,7 +15,6 @@ class Case:
     """Latents are standard Normal. `in_pyro` maps (theta, design) tensors to a distribution."""
 
     name: str
-    target: float
     latents: int
     designs: np.ndarray
     in_pymc: Callable[[Any, Any], Any]
@@ -70,7 +69,6 @@ def cases() -> list[Case]:
     return [
         Case(
             "location finding",
-            100,
             4,
             rng.normal(size=(100, 2)),
             lambda theta, x: pm.Normal.dist(_intensity(theta, x, pm.math.log), 0.5),
@@ -83,7 +81,6 @@ def cases() -> list[Case]:
         ),
         Case(
             "binary outcome",
-            100,
             3,
             rng.normal(size=(100, 3)),
             lambda theta, x: pm.Bernoulli.dist(logit_p=x @ theta),
@@ -92,7 +89,6 @@ def cases() -> list[Case]:
         ),
         Case(
             "8-vector Normal",
-            20,
             3,
             0.5 * rng.normal(size=(100, 8, 3)),
             lambda theta, x: pm.Normal.dist(x @ theta, 1),
@@ -101,7 +97,6 @@ def cases() -> list[Case]:
         ),
         Case(
             "Mixture, general path",
-            3,
             3,
             rng.normal(size=(100, 3)),
             lambda theta, x: pm.NormalMixture.dist([0.9, 0.1], x @ theta, [0.5, 3.0]),

@@ -17,7 +17,7 @@ from speed_problems import Case, cases
 
 import pymc_infoplan as ip
 
-MOST_PAIRS = 2**25  # Pyro holds all N x M pairs in memory
+MAX_PAIRS = 2**25  # Pyro holds all N x M pairs in memory
 
 
 def ours(case: Case, exact: np.ndarray) -> tuple[float, float, float]:
@@ -62,14 +62,14 @@ def cheapest(runs: dict, error: float) -> tuple[int, int]:
     terms = np.array([[1 / n, 1 / m**2] / np.square(rmse) for (n, m), (_, rmse) in runs.items()])
     a, b = nnls(terms, np.ones(len(terms)))[0]
     n, m = 1.5 * a / error**2, max(np.sqrt(3 * b) / error, min(m for _, m in runs))
-    shrink = min(1, MOST_PAIRS / (n * m)) ** (1 / 3)
+    shrink = min(1, MAX_PAIRS / (n * m)) ** (1 / 3)
     return round(n * shrink**2), round(m * shrink)
 
 
 def main() -> None:
     pyro.enable_validation(False)
     pyro.set_rng_seed(0)
-    print("| Problem | Wrap | Score | RMSE | N : M | Pyro | RMSE | Ratio | At best | Target |")
+    print("| Problem | Wrap | Score | RMSE | N : M | Pyro | RMSE | Ratio | At best |")
     for case in cases():
         exact = np.array([case.exact(x) for x in case.designs])
         wrap, seconds, error = ours(case, exact)
@@ -83,7 +83,7 @@ def main() -> None:
         print(
             f"| {case.name} | {wrap:.2f} s | {1e3 * seconds:.0f} ms | {error:.4f} | {n} : {m} | "
             f"{peer_seconds:.1f} s | {peer_error:.4f} | {peer_seconds / seconds:.0f} | "
-            f"{charged / seconds:.0f} | {case.target} |",
+            f"{charged / seconds:.0f} |",
             flush=True,
         )
 

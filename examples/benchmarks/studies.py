@@ -1,6 +1,6 @@
 """What a saved study costs, and whether it survives being killed.
 
-python examples/benchmarks/studies.py [--kills 100] [--observations 1000]
+python examples/benchmarks/studies.py [--kills 100] [--observations 1000] [--rows 10000]
 """
 
 import argparse
@@ -44,6 +44,23 @@ def cost(planner, path, observations, rng):
         print("  {}: {:.3f} s on the clock, {:.3f} s of processor".format(name, *timed(*call)[1:]))
 
 
+def wide(path, rows, rng, options):
+    """Autosave a model that records the mean of each of its own rows."""
+    x = rng.uniform(-1, 1, rows)
+    y = 0.5 + x + rng.normal(size=rows)
+    with pm.Model() as model:
+        mean = pm.Deterministic("mean", pm.Normal("a") + pm.Normal("b") * pm.Data("x", x))
+        pm.Normal("y", mean, 1, observed=y)
+    planner = ip.Planner(model, {"x": np.linspace(-1, 1, 41)}, path=path, **options)
+    for _ in range(2):
+        planner.tell({"x": 1.0}, 1.5)
+    print(f"A Deterministic over {rows} own rows")
+    for name, *call in [("tell", planner.tell, {"x": -1.0}, -0.5), ("save", planner.save, path)]:
+        _, wall, cpu = timed(*call)
+        size = path.stat().st_size / 1e6
+        print(f"  {name}: {size:.2f} MB, {wall:.2f} s on the clock, {cpu:.2f} s of processor")
+
+
 def kills(planner, path, count, rng):
     """Fork a process that tells in a loop, kill it, and look at what it left."""
     planner.save(path)
@@ -78,6 +95,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--observations", type=int, default=1000)
+    parser.add_argument("--rows", type=int, default=10_000)
     arguments, rng = parser.parse_args(), np.random.default_rng(0)
     options = {"random_seed": 1, "progressbar": False, "cores": 1}
     planner = ip.Planner(make_model(), {"x": np.linspace(-1, 1, 41)}, **options)
@@ -87,3 +105,5 @@ if __name__ == "__main__":
             cost(planner.copy(), Path(folder, "long.nc"), arguments.observations, rng)
         if arguments.kills:
             kills(planner.copy(), Path(folder, "killed.nc"), arguments.kills, rng)
+        if arguments.rows:
+            wide(Path(folder, "wide.nc"), arguments.rows, rng, options)

@@ -10,7 +10,7 @@ from unittest import mock
 from trees_mixture import tree
 from trees_problems import LARGE
 
-from pymc_infoplan.model.cube import Cube
+from pymc_infoplan.trees.prior.transform import PriorTransform
 
 
 @contextmanager
@@ -29,7 +29,10 @@ def timing(owner, method):
 
 
 def measure(fused):
-    with timing(Cube, "log_likelihood") as model, timing(Cube, "_draw") as prior_map:
+    with (
+        timing(PriorTransform, "log_likelihood") as model,
+        timing(PriorTransform, "_draw") as prior_map,
+    ):
         start = time.process_time()
         tree(LARGE, 10**7, 0, fused=fused)
         total = time.process_time() - start
