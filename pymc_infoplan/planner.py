@@ -29,6 +29,7 @@ from numpy.typing import ArrayLike
 from pymc_infoplan.core.compat import as_result
 from pymc_infoplan.core.discrepancy import Discrepancy
 from pymc_infoplan.core.files import Files, as_path
+from pymc_infoplan.core.matches import match_table
 from pymc_infoplan.core.progress import progress
 from pymc_infoplan.core.rows import Rows
 from pymc_infoplan.core.runs import FailedRun, Run, Runs
@@ -100,7 +101,10 @@ class Planner:
     actions
         The candidates: a mapping of input names to columns, a DataFrame, `grid`, `Rows`, `Box`,
         or a function ``f(planner)`` that returns one of these at each `ask`. Inputs are the model's
-        `pm.Data`, or the arguments of `likelihood`.
+        `pm.Data`, the columns of `data`, or the arguments of `likelihood`.
+    data
+        The table that the model was built from. Where its columns are built into the model, they
+        become inputs, and new values pass through the same steps. `matched` shows what was found.
     likelihood
         ``f(model, **action)``, which returns ``pm.X.dist(...)`` for one action given as tensors,
         or a mapping of outcome names to such. A single outcome is named ``"y"``.
@@ -167,6 +171,7 @@ class Planner:
         model: Model,
         actions: Actions,
         *,
+        data: pd.DataFrame | Mapping[str, ArrayLike] | None = None,
         likelihood: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
         outcomes: str | Sequence[str] | None = None,
         target: str | Sequence[str] | Aim | None = None,
@@ -194,7 +199,7 @@ class Planner:
         self._attach(Files.for_new_study(path))
         settings.estimator.check(size[0], target is not None)
         functions: dict[str, Any] = {"likelihood": likelihood, "sampler": sampler, "move": move}
-        setup = Setup({}, outcomes=outcomes, **functions)
+        setup = Setup({}, outcomes=outcomes, data=options.read_data(data), **functions)
         function = actions if callable(actions) else None
         rough = options.read_discrepancy(discrepancy)
         spec = Specification(NO_CANDIDATES, function, constraints, setup, target, rough)
@@ -382,7 +387,7 @@ class Planner:
                 given = run_columns(action, study) if isinstance(action, pd.DataFrame) else action
                 runs = read_runs(study.problem.schema, given, outcome, run_id)
             self._plans.check(action, runs, study.belief.history)
-            if study.spec.rows is None and (is_file or isinstance(action, pd.DataFrame)):
+            if not study.spec.single_use and (is_file or isinstance(action, pd.DataFrame)):
                 check_repeats(runs, study.state, is_file)
             self._observe(runs, np.nan)
 
@@ -573,8 +578,8 @@ class Planner:
         **callables
             The functions that the planner had, which a file cannot hold: any of `likelihood`,
             `sampler`, `move`, `actions`, `cost` and `allowed`. These and `target`, `outcomes`,
-            `progressbar` and `cores` replace what was saved. With `rebuild`, so does `discrepancy`,
-            and `idata` is a fit of the new model to its own data.
+            `data`, `progressbar` and `cores` replace what was saved. With `rebuild`, so does
+            `discrepancy`, and `idata` is a fit of the new model to its own data.
 
         Returns
         -------
@@ -787,6 +792,15 @@ class Planner:
         return pd.concat([self._study.table(runs, with_outcomes=False), notes], axis=1)
 
     @property
+    def matched(self) -> pd.DataFrame:
+        """A row for each use that the model makes of a ``column`` of its table.
+
+        ``step`` says what it makes of the column, ``shape`` is that of the array that held the
+        result, and ``used_in`` is the nearest named variable that is computed from it.
+        """
+        return match_table(self._problem.schema.matched)
+
+    @property
     def path(self) -> Path | None:
         """The file to which every change is saved, if there is one."""
         return self._files.own
@@ -897,6 +911,8 @@ class Planner:
         tables = {"Told": self.history, "Pending": self.pending}
         if self._state.failed:
             tables["Failed"] = self.failed
+        if self._problem.schema.matched:
+            tables["Columns"] = self.matched
         if len(self._problem.strata) > 1:
             tables["Models"] = self.model_probabilities.to_frame()
         saved = "Not saved automatically" if self.path is None else f"Saved to {self.path}"

@@ -22,6 +22,7 @@ import xarray as xr
 
 from pymc_infoplan.core.discrepancy import Basis, Discrepancy
 from pymc_infoplan.core.levels import Levels
+from pymc_infoplan.core.matches import Match
 from pymc_infoplan.core.rows import Rows
 from pymc_infoplan.core.runs import MEASURE, Columns, Runs
 from pymc_infoplan.eig.predictive import Predictive
@@ -50,6 +51,8 @@ class Setup:
     rows: Rows | None = None
     likelihood: Callable[..., Any] | None = None
     outcomes: str | Sequence[str] | None = None
+    data: pd.DataFrame | None = None
+    """The table that the model was built from."""
     idata: Any = None
     sampler: Any = None
     move: Any = None
@@ -147,6 +150,9 @@ class Schema(ABC):
 
     coords: Mapping[str, pd.Index] = MappingProxyType({})
     """The labels of the model's dimensions, in the order in which its arrays hold them."""
+
+    matched: Sequence[tuple[str, Match]] = ()
+    """The columns of a table that were found in the model, with each use."""
 
     @abstractmethod
     def check_actions(self, actions: Columns) -> Columns:

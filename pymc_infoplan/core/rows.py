@@ -1,7 +1,7 @@
-"""Rows of a model as candidates: units, such as sites, that are measured once each."""
+"""Rows of a model as candidates: units, such as sites, that are measured once or again."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ ROW = "row"
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """The rows of an outcome that the model already has, as candidates to be measured once each.
+    """The rows of an outcome that the model already has, as candidates.
 
     The action is ``{"row": label}``, with the labels of the outcome's first dimension.
 
@@ -27,7 +27,11 @@ class Rows:
     outcome
         The name of a random variable of the model.
     measured
-        A boolean mask of the rows whose values in the model are real. All others are ignored.
+        A boolean mask of the rows whose values in the model are real. All others are ignored,
+        and can be measured once each.
+    again
+        Every row is data, and a candidate is one more measurement like that row, with the same
+        latents. A row can be chosen any number of times, and the model's fit serves as `idata`.
 
     Examples
     --------
@@ -39,6 +43,13 @@ class Rows:
 
     outcome: str
     measured: ArrayLike | None = None
+    again: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.again, bool | np.bool_):
+            raise OptionError(f"again must be True or False; got {self.again!r}.")
+        if self.again and self.measured is not None:
+            raise OptionError("With again=True every row is data, so leave measured= out.")
 
 
 def measured_mask(rows: Rows, labels: Sequence[Any]) -> np.ndarray:

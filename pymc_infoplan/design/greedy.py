@@ -58,7 +58,7 @@ def next_pick(
     if not free.any():
         raise dead_end(rules, len(picks))
     scored = np.ones(len(free), dtype=bool)
-    if ROW in table.columns:  # a row of the model has one value, so measuring it again has no score
+    if ROW in table.columns and not rules.first.repeat:  # such a row has no second value to score
         scored = source.left[source.rows] & ~np.isin(source.rows, [x.index for x in picks])
     choice = best_in_table(scores, table, costs, free, scored, False, shown)
 

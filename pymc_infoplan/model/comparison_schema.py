@@ -23,6 +23,11 @@ class ComparisonSchema(Schema):
         self.members, self.first = members, next(iter(members.values()))
         self.outcome_names, self.coords = self.first.outcome_names, _shared_coords(members)
         self.inputs = {name for member in members.values() for name in member.likelihood.inputs}
+        self.matched = [
+            (column, match._replace(used_in=f"{name}::{match.used_in}"))
+            for name, member in members.items()
+            for column, match in member.matched
+        ]
         if not setup.preview:
             self._check_outcomes(self.check_actions(self.rows() if setup.rows else setup.example))
 

@@ -89,7 +89,8 @@ class ModelProblem(Problem):
         if parts.ignores_data and setup.idata is not None:
             raise OptionError(
                 f"idata is a fit to values of {listed(parts.outcome_names)} that ip.Rows treats as "
-                "not yet measured. Leave idata out."
+                "not yet measured. If they are all real, pass again=True to ip.Rows; otherwise "
+                "leave idata out."
             )
         self.schema: ModelSchema = ModelSchema(parts, setup)
         self.quantities = ModelQuantities(parts, self._density)
@@ -284,7 +285,7 @@ class ModelProblem(Problem):
     @functools.cached_property
     def _own_rows(self) -> Runs:
         """The model's own data as runs, as far as they are rows of an outcome."""
-        if self.setup.rows is not None:
+        if self.setup.rows is not None and not self.setup.rows.again:
             return self.own
         references = self.parts.references
         if len(references) < len(self.schema.outcome_names):

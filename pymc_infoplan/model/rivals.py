@@ -13,7 +13,9 @@ from pymc_infoplan.core.labels import in_order
 from pymc_infoplan.core.runs import MEASURE
 from pymc_infoplan.errors import ModelError, OptionError, UnusedInputs, listed
 from pymc_infoplan.model.comparison import Comparison
-from pymc_infoplan.model.graph.snapshot import pickled, unpickled
+from pymc_infoplan.model.experiment.inputs import data_inputs
+from pymc_infoplan.model.graph.snapshot import unpickled
+from pymc_infoplan.model.preparing import snapshot_of, with_data
 from pymc_infoplan.model.problem import ModelProblem
 from pymc_infoplan.problem import Problem, ProblemSource, Setup
 
@@ -64,7 +66,9 @@ def compare_models(
         raise OptionError(
             f"prior must be {len(models)} positive probabilities that sum to 1; got {prior!r}."
         )
-    return ModelComparison({name: pickled(x) for name, x in models.items()}, masses / masses.sum())
+    return ModelComparison(
+        {name: snapshot_of(x) for name, x in models.items()}, masses / masses.sum()
+    )
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -88,7 +92,7 @@ class ModelComparison(ProblemSource):
                     names = next(iter(members.values())).schema.outcome_names
                     own = dataclasses.replace(own, outcomes=names)
                 try:
-                    members[name] = _member(model, own)
+                    members[name] = _member(with_data(model, own), own)
                     del waiting[name]
                 except UnusedInputs:
                     if outcomes_known:
@@ -117,7 +121,8 @@ def _setup_for(name: str, names: list[str], setup: Setup) -> Setup:
 def _member(model: bytes, setup: Setup) -> ModelProblem:
     """Wrap a model with only the inputs that it uses."""
     if setup.likelihood is None:
-        declared = {MEASURE, *unpickled(model).named_vars} - set(setup.ignored)
+        copy = unpickled(model)
+        declared = {MEASURE, *data_inputs(copy)} - set(setup.ignored)
         ignored = tuple(name for name in setup.example if name not in declared)
         setup = dataclasses.replace(setup, ignored=ignored)
     try:

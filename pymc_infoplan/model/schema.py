@@ -10,6 +10,7 @@ from pymc_infoplan.core.levels import Levels
 from pymc_infoplan.core.rows import ROW
 from pymc_infoplan.core.runs import MEASURE, Columns, action_at, as_numbers
 from pymc_infoplan.errors import ActionError, ModelError, OptionError, OutcomeError, listed
+from pymc_infoplan.model.experiment.inputs import Column
 from pymc_infoplan.model.levels.reading import read_levels
 from pymc_infoplan.model.likelihood.censoring import limits_at
 from pymc_infoplan.model.wrapping import Wrapped
@@ -24,6 +25,8 @@ class ModelSchema(Schema):
         self.outcome_names, self.model = parts.outcome_names, parts.latents.model
         coords = self.model.coords
         self.coords = {dim: pd.Index(list(x)) for dim, x in coords.items() if x is not None}
+        columns = filter(None, map(Column.of, self.model.data_vars))
+        self.matched = [(column.name, match) for column in columns for match in column.matches]
         example = self.rows() if setup.rows is not None else setup.example
         inputs = self.likelihood.inputs
         self._as_labels = {name: spec.uses_labels(example[name]) for name, spec in inputs.items()}

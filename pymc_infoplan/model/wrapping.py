@@ -17,7 +17,14 @@ from pymc_infoplan.model.experiment.experiment import Experiment, JointRows
 from pymc_infoplan.model.experiment.from_data import OTHER_WAYS, experiment_from_data
 from pymc_infoplan.model.experiment.from_function import experiment_from_function
 from pymc_infoplan.model.experiment.from_rows import experiment_from_rows, without_row_effects
-from pymc_infoplan.model.experiment.inputs import Input, dims_along, labels_of, read_input
+from pymc_infoplan.model.experiment.inputs import (
+    Column,
+    Input,
+    data_inputs,
+    dims_along,
+    labels_of,
+    read_input,
+)
 from pymc_infoplan.model.graph.distributions import leaves
 from pymc_infoplan.model.graph.latents import Latents, constant_value
 from pymc_infoplan.model.graph.rewriting import depends
@@ -172,25 +179,22 @@ def _trial_value(column: np.ndarray) -> np.ndarray:
 
 
 def _wrap_data(model: pm.Model, example: Columns, names: Any, read: Read) -> Wrapped:
-    data = [x.name for x in model.data_vars]
-    for name in example:
-        if name not in data:
-            raise ActionError(
-                f"The action {name!r} is not a pm.Data of the model, which has {listed(data)}. "
-                f"Wrap that input in pm.Data. {OTHER_WAYS}"
-            )
+    data = data_inputs(model)
+    if unknown := [name for name in example if name not in data]:
+        raise _not_inputs(unknown, data)
+    data = {name: data[name] for name in example}
     for potential in model.potentials:
-        used = [x for x in example if depends([potential], [model[x]], model.basic_RVs)]
+        used = [x for x in example if depends([potential], [data[x]], model.basic_RVs)]
         if used:
             raise ModelError(
                 f"The Potential {potential.name!r} depends on the action {listed(used)}, and there "
                 f"is no telling what it would be for a new row. {OTHER_WAYS}"
             )
-    outcomes = _outcomes(model, [model[name] for name in example], names)
-    detach(model, _conditionals(model, [model[name] for name in example], outcomes))
+    outcomes = _outcomes(model, data, names)
+    detach(model, _conditionals(model, list(data.values()), outcomes))
     observed = {rv: model.rvs_to_values[rv] for rv in outcomes if rv in model.observed_RVs}
     graph = [*outcomes, *model.free_RVs]
-    inputs = {name: read(name, model[name], graph) for name in example}
+    inputs = {name: read(name, data[name], graph) for name in example}
     latents, own = _latents(model, outcomes)
 
     def build(action: dict[str, np.ndarray]) -> Experiment | JointRows:
@@ -199,7 +203,7 @@ def _wrap_data(model: pm.Model, example: Columns, names: Any, read: Read) -> Wra
     likelihood = _likelihood(latents, inputs, build, example)
     references, own_runs = [], []
     for rv in observed:
-        actions = _own_actions(model, example, len(own(rv))) if rv.ndim else None
+        actions = _own_actions(data, example, len(own(rv))) if rv.ndim else None
         if actions is not None and len(own(rv)):
             references.append(Reference(rv, own(rv), actions))
     if isinstance(likelihood, DependentRows) and references:
@@ -208,6 +212,19 @@ def _wrap_data(model: pm.Model, example: Columns, names: Any, read: Read) -> Wra
     outcome_names = tuple(rv.name for rv in outcomes)
     parameters = [x for rv in outcomes for x in leaves(rv, model.basic_RVs)]
     return Wrapped(latents, likelihood, outcome_names, parameters, tuple(own_runs), references)
+
+
+def _not_inputs(names: Sequence[str], data: Mapping[str, Variable]) -> ActionError:
+    if any(map(Column.of, data.values())):
+        return ActionError(
+            f"The model does not use the action {listed(names)}, so it would be chosen by noise. "
+            f"Its inputs are {listed(data)}; give the actions those columns only."
+        )
+    return ActionError(
+        f"The action {listed(names)} is not a pm.Data of the model, which has {listed(data)}. If "
+        "the model was built from a table with that column, pass it as data=; it must have the "
+        f"model's rows in their order. Otherwise wrap the input in pm.Data. {OTHER_WAYS}"
+    )
 
 
 def _conditionals(
@@ -225,23 +242,25 @@ def _conditionals(
     return [rv for rv in free if depends([rv], inputs)]
 
 
-def _outcomes(model: pm.Model, inputs: Sequence[Variable], names: Any) -> list[Variable]:
+def _outcomes(model: pm.Model, inputs: Mapping[str, Variable], names: Any) -> list[Variable]:
     """Return the outcomes in the model's order, in which each depends only on earlier ones."""
     if names is not None:
         found = [_variable(model, name) for name in names]
     else:
         # A latent's prior counts, so that an action that changes one is refused for that reason.
-        found = [rv for rv in model.observed_RVs if depends(leaves(rv, model.basic_RVs), inputs)]
+        found = [
+            rv for rv in model.observed_RVs if depends(leaves(rv, model.basic_RVs), inputs.values())
+        ]
         for rv in found:
             _variable(
                 model, rv.name.removesuffix("_observed") if _is_imputed(model, rv) else rv.name
             )
     if not found:
         raise UnusedInputs(
-            f"No observed variable depends on {listed(x.name for x in inputs)}, so every action "
+            f"No observed variable depends on {listed(inputs)}, so every action "
             "would be alike. Use the pm.Data itself in the likelihood, not the array it was made "
             "from. If the outcome is not observed yet, name it with outcomes=.",
-            [x.name for x in inputs],
+            inputs,
         )
     return [x for x in model.named_vars.values() if x in found]
 
@@ -250,11 +269,11 @@ def _is_imputed(model: pm.Model, rv: Variable) -> bool:
     return f"{rv.name.removesuffix('_observed')}_unobserved" in model.named_vars
 
 
-def _own_actions(model: pm.Model, example: Columns, count: int) -> Columns | None:
+def _own_actions(data: Mapping[str, Variable], example: Columns, count: int) -> Columns | None:
     """Return the model's rows as actions, if actions are single rows."""
     actions = {}
     for name, column in example.items():
-        value = model[name].get_value()
+        value = data[name].get_value()
         if column.ndim == value.ndim and len(value) == count:
             actions[name] = value
         elif column.shape[1:] == (1, *value.shape[1:]) and len(value) == count:
@@ -266,19 +285,38 @@ def _own_actions(model: pm.Model, example: Columns, count: int) -> Columns | Non
     return actions
 
 
+def _check_again(rv: Variable, values: np.ndarray | None) -> None:
+    if values is None or not values.size:
+        raise OptionError(
+            f"again=True takes every row of {rv.name!r} for data, but it has no observed values. "
+            "Leave again out, to measure each row for the first time."
+        )
+    if rv.ndim == 1 and isinstance(rv.owner.op, pm.MvNormal):
+        raise ModelError(
+            f"again=True needs rows that are independent given the latents. {rv.name!r} is one "
+            "MvNormal, which does not say what two measurements of a row would share. Let the "
+            "actions set its inputs instead, as a pm.Data or with data=."
+        )
+
+
 def _wrap_rows(model: pm.Model, rows: Rows, untargeted: bool) -> Wrapped:
     rv = _variable(model, rows.outcome)
     observed = rv in model.observed_RVs
     values = constant_value(model.rvs_to_values[rv]) if observed else None
     dim = next(dims_along(model, rv, 0), None) if rv.ndim else None
-    detach(model, [rv])
+    if rows.again:
+        _check_again(rv, values)
+    else:
+        detach(model, [rv])
     latents, own = _latents(model, [])
     own.values[rv] = values = np.zeros(own.shape(rv), rv.dtype) if values is None else values
     experiment = experiment_from_rows(model, rv, own)
 
     labels = (labels_of(model, dim) if dim else ()) or tuple(range(len(values)))
     if len(set(map(str, labels))) < len(labels):
-        raise ModelError(f"The rows of {rv.name!r} have repeated labels. Give each its own.")
+        if not rows.again:
+            raise ModelError(f"The rows of {rv.name!r} have repeated labels. Give each its own.")
+        labels = tuple(range(len(values)))
     measured = measured_mask(rows, labels)
     if measured.any() and not observed:
         raise OptionError(f"measured= needs values, but {rv.name!r} is not observed.")
@@ -288,11 +326,10 @@ def _wrap_rows(model: pm.Model, rows: Rows, untargeted: bool) -> Wrapped:
     reference = Reference(rv, values, actions)
     own_runs = tuple(reference.runs(np.flatnonzero(measured), inputs))
     references = [reference] if observed else []
-    marginal = (
-        untargeted and isinstance(experiment, Experiment) and without_row_effects(model, rv, own)
-    )
+    fresh = untargeted and not rows.again and isinstance(experiment, Experiment)
+    marginal = fresh and without_row_effects(model, rv, own)
     scored = _likelihood(latents, inputs, lambda action: marginal, actions) if marginal else None
-    ignores = observed and not measured.all()
+    ignores = observed and not (rows.again or measured.all())
     parameters = list(leaves(rv, model.basic_RVs))
     return Wrapped(
         latents, likelihood, (rv.name,), parameters, own_runs, references, ignores, scored

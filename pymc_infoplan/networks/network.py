@@ -207,7 +207,7 @@ class GeneNetwork(ProblemSource):
         return table[table["probability"] > threshold]
 
     def _problem(self, setup: Setup) -> NetworkProblem:
-        options = ("rows", "likelihood", "outcomes", "idata", "sampler", "move")
+        options = ("rows", "likelihood", "outcomes", "data", "idata", "sampler", "move")
         setup.refuse("a gene network", *options)
         if self._prior is None:
             rows = len(self._samples.observational)

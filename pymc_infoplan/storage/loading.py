@@ -27,7 +27,16 @@ from pymc_infoplan.study.state import State, Step
 from pymc_infoplan.study.study import Study
 
 _FUNCTIONS = ("likelihood", "sampler", "move", "actions", "cost", "allowed")
-_REPLACEABLE = (*_FUNCTIONS, "outcomes", "idata", "target", "discrepancy", "progressbar", "cores")
+_REPLACEABLE = (
+    *_FUNCTIONS,
+    "outcomes",
+    "data",
+    "idata",
+    "target",
+    "discrepancy",
+    "progressbar",
+    "cores",
+)
 
 Record = Mapping[str, Any]
 
@@ -98,7 +107,10 @@ def _specification(record: Record, arrays: Arrays, given: Mapping[str, Any]) -> 
     discrepancy, bases = decode_discrepancy(record.get("discrepancy"), arrays)
     if given.get("discrepancy") is not None:
         discrepancy = options.read_discrepancy(given["discrepancy"])
-    setup = Setup({}, outcomes=saved["outcomes"], levels=levels, bases=bases, **functions)
+    data = options.read_data(given.get("data", values.decode_data(record.get("data"), arrays)))
+    setup = Setup(
+        {}, outcomes=saved["outcomes"], data=data, levels=levels, bases=bases, **functions
+    )
     if "actions" in given and not callable(actions):
         candidates, actions = options.read_candidates(actions), None
     else:
@@ -154,7 +166,7 @@ def _rebuilt(record: Record, start: State, spec: Specification) -> State:
     checks.check_chains(start.belief)
     try:
         history = decode_runs(record["history"], problem.schema)
-        if spec.rows is not None:
+        if spec.single_use:
             check_single_use(history, (), problem.schema.rows())
         state = undo.replayed(start, undo.batches(history, steps), check=True)
         return _with_orders(state, record)

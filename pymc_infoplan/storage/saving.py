@@ -55,6 +55,10 @@ def encoded(study: Study, autosave: bool, whole: bool) -> bytes:
     }
     if study.spec.setup.levels:
         record["levels"] = values.encode_levels(study.spec.setup.levels)
+    if (table := study.spec.setup.data) is not None:
+        used = {name for name, _ in belief.problem.schema.matched}
+        if names := [name for name in table if name in used]:
+            record["data"] = values.encode_data(table[names], arrays)
     if state.failures:
         record["failures"] = values.encode_failures(state.failures)
     if (settings := study.spec.discrepancy) is not None:
@@ -67,7 +71,8 @@ def _version(record: dict[str, Any]) -> int:
     """Return the oldest format that holds a record, so that older releases open what they can."""
     ranges = record["candidates"].get("ranges", {}).values()
     newer = [
-        record.keys() & {"levels", "discrepancy", "failures"},
+        record.keys() & {"levels", "discrepancy", "failures", "data"},
+        "again" in record["candidates"],
         any(x.keys() - {"bounds", "choices"} for x in ranges),
         isinstance(record["options"]["target"], dict),
     ]

@@ -11,7 +11,7 @@ import pandas as pd
 
 from pymc_infoplan.core.levels import Levels
 from pymc_infoplan.core.rows import Rows
-from pymc_infoplan.core.runs import FailedRun, Run, Runs, action_at, stack
+from pymc_infoplan.core.runs import FailedRun, Run, Runs, action_at, as_column, stack
 from pymc_infoplan.design.box import Box, Ranges
 from pymc_infoplan.design.simplex import Simplex
 from pymc_infoplan.design.tables import Table
@@ -133,6 +133,22 @@ def decode_column(saved: Mapping[str, Any] | None, arrays: Arrays) -> Any:
     return pd.Series(array, _decode_index(saved["index"])) if "index" in saved else array
 
 
+def encode_data(table: pd.DataFrame, arrays: Arrays) -> dict[str, Any]:
+    return {
+        str(name): encode_column(_plain(column), f"data_{i}", arrays)
+        for i, (name, column) in enumerate(table.items())
+    }
+
+
+def _plain(column: pd.Series) -> np.ndarray:
+    return column.to_numpy() if column.dtype == np.float32 else as_column(column.tolist())
+
+
+def decode_data(saved: Mapping[str, Any] | None, arrays: Arrays) -> pd.DataFrame | None:
+    columns = {name: decode_column(column, arrays) for name, column in (saved or {}).items()}
+    return pd.DataFrame(columns) if columns else None
+
+
 def _encode_index(index: pd.Index) -> dict[str, Any]:
     names = encode_value(list(index.names))
     if isinstance(index, pd.RangeIndex):
@@ -154,7 +170,8 @@ def encode_candidates(
 ) -> dict[str, Any]:
     if isinstance(candidates, Rows):
         measured = encode_column(candidates.measured, "measured", arrays)
-        return {"kind": "rows", "outcome": candidates.outcome, "measured": measured}
+        again = {"again": True} if candidates.again else {}
+        return {"kind": "rows", "outcome": candidates.outcome, "measured": measured, **again}
     if isinstance(candidates, Box):
         box = Ranges.of(candidates)
         ranges = {x: {"bounds": encode_value(pair)} for x, pair in box.bounds.items()}
@@ -176,7 +193,8 @@ def _decode_range(saved: Mapping[str, Any]) -> Any:
 
 def decode_candidates(saved: Mapping[str, Any], arrays: Arrays) -> Candidates:
     if saved["kind"] == "rows":
-        return Rows(saved["outcome"], decode_column(saved["measured"], arrays))
+        measured = decode_column(saved["measured"], arrays)
+        return Rows(saved["outcome"], measured, again=saved.get("again", False))
     if saved["kind"] == "box":
         return Box(**{name: _decode_range(x) for name, x in saved["ranges"].items()})
     columns = {name: decode_column(column, arrays) for name, column in saved["columns"].items()}

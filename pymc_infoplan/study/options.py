@@ -2,13 +2,12 @@
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pymc as pm
 
 from pymc_infoplan.core.discrepancy import Discrepancy
 from pymc_infoplan.core.labels import as_series, check_order
@@ -19,10 +18,17 @@ from pymc_infoplan.design.constraints import Constraints
 from pymc_infoplan.design.tables import Table, read_table
 from pymc_infoplan.eig.estimator import Estimator
 from pymc_infoplan.eig.pooled import PooledEstimator
-from pymc_infoplan.errors import ActionError, ModelError, OptionError, fraction, warn, whole_number
+from pymc_infoplan.errors import (
+    ActionError,
+    OptionError,
+    fraction,
+    listed,
+    warn,
+    whole_number,
+)
 from pymc_infoplan.goals.aim import Aim, Names, default_cost
 from pymc_infoplan.goals.decision import Decision
-from pymc_infoplan.model.graph.snapshot import pickled
+from pymc_infoplan.model.preparing import snapshot_of, with_data
 from pymc_infoplan.model.problem import ModelProblem
 from pymc_infoplan.posterior.belief import Settings
 from pymc_infoplan.problem import Problem, ProblemSource, Setup, problem_of
@@ -72,6 +78,32 @@ def read_discrepancy(given: Any) -> Discrepancy | None:
     return Discrepancy() if given else None
 
 
+def read_data(given: Any) -> pd.DataFrame | None:
+    """Check the option `data`, and return a copy in which named levels of the index are columns."""
+    if given is None:
+        return None
+    if not isinstance(given, pd.DataFrame | Mapping):
+        raise OptionError(
+            f"data is a {type(given).__name__}; expected the pandas DataFrame that the model was "
+            "built from, or a mapping of column names to values."
+        )
+    try:
+        table = pd.DataFrame(given).copy()
+    except ValueError as error:
+        raise OptionError(f"data must be one table, of columns of one length: {error}.") from None
+    if table.columns.has_duplicates:
+        repeated = table.columns[table.columns.duplicated()].unique()
+        raise OptionError(f"data has several columns called {listed(repeated)}. Keep one.")
+    if len(table) < 2:
+        raise OptionError(
+            f"data has {len(table)} rows, and columns are found by their values, which takes at "
+            "least 2. For a model without data, wrap the inputs in pm.Data."
+        )
+    if named := [x for x in table.index.names if isinstance(x, str) and x not in table]:
+        table = table.reset_index(named)
+    return table
+
+
 def read_size(chains: Any, draws: Any) -> tuple[int, int]:
     """Check the number of chains and of draws."""
     chains, draws = whole_number("chains", chains, 1, 256), whole_number("draws", draws, 8, 10**6)
@@ -104,7 +136,7 @@ def checked(problem: Problem, candidates: Candidates, rows: Rows | None) -> Tabl
             check_order(f"The action {name!r}", axes, problem.schema.coords, ActionError)
         columns = problem.schema.check_actions(example_of(candidates))
         return candidates if isinstance(candidates, Box) else Table(columns, candidates.labels)
-    if rows is None or candidates.outcome != rows.outcome:
+    if rows is None or (candidates.outcome, candidates.again) != (rows.outcome, rows.again):
         raise ActionError("ip.Rows decides what the model's data mean, so give it to Planner().")
     columns = problem.schema.rows()
     return Table(columns, row_index(columns))
@@ -128,6 +160,11 @@ class Specification:
     def rows(self) -> Rows | None:
         return self.candidates if isinstance(self.candidates, Rows) else None
 
+    @property
+    def single_use(self) -> bool:
+        """Whether the candidates are rows of the model that have one value each."""
+        return self.rows is not None and not self.rows.again
+
     def wrap(self, model: Any, idata: Any) -> Problem:
         """Return the problem that a model, or whatever stands for one, poses for the candidates."""
         setup = replace(self.setup, example=example_of(self.candidates), rows=self.rows)
@@ -135,13 +172,7 @@ class Specification:
         setup = replace(setup, idata=idata, preview=preview, targeted=targeted)
         if isinstance(model, ProblemSource):
             return problem_of(model, setup)
-        if not isinstance(model, pm.Model):
-            hint = " For Bambi, pass model.backend.model." if hasattr(model, "backend") else ""
-            raise ModelError(
-                f"model is a {type(model).__name__}; expected a pm.Model, ip.compare_models(...) "
-                f"or ip.GeneNetwork(...).{hint}"
-            )
-        return ModelProblem(pickled(model), setup)
+        return ModelProblem(with_data(snapshot_of(model), setup), setup)
 
     def check_target(self) -> None:
         """Warn of a target that is blind to the discrepancy, though users may think it is not."""

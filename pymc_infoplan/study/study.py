@@ -128,7 +128,7 @@ class Study:
             return (lambda candidates: rule(candidates, planner)) if callable(rule) else rule
 
         own = self.spec.constraints
-        repeat = own.repeat and self.spec.rows is None
+        repeat = own.repeat and not self.spec.single_use
         cost, allowed = bound(cost, own.cost), bound(allowed, own.allowed)
         usual = default_cost(self.spec.target)
         return Constraints(cost, allowed, repeat, own.explore, usual, failures or Failures())
@@ -180,7 +180,7 @@ class Study:
 
     def check_rows_unused(self, runs: Runs, taken: Runs) -> None:
         """Under `ip.Rows`, raise if one of the runs would measure a row again."""
-        if self.spec.rows is not None:
+        if self.spec.single_use:
             check_single_use(runs, taken, self.problem.schema.rows())
 
     def table(self, runs: Runs, with_outcomes: bool = True) -> pd.DataFrame:

@@ -14,6 +14,7 @@ from pymc_infoplan.errors import ModelError, OptionError, listed, warn
 from pymc_infoplan.model.discrepancy.basis import eigenfunctions, own_directions
 from pymc_infoplan.model.discrepancy.features import features_of
 from pymc_infoplan.model.discrepancy.terms import location_in
+from pymc_infoplan.model.experiment.inputs import data_inputs
 from pymc_infoplan.model.graph.latents import Latents
 from pymc_infoplan.model.graph.rewriting import substitute
 from pymc_infoplan.model.likelihood.base import probe_actions
@@ -104,7 +105,7 @@ class _Survey:
         self._check_rows()
 
     def _has_rows(self, name: str) -> bool:
-        shape, data = self._table[name].shape[1:], self.latents.model.named_vars.get(name)
+        shape, data = self._table[name].shape[1:], data_inputs(self.latents.model).get(name)
         return shape[:1] == (self.rows,) and getattr(data, "ndim", len(shape)) == len(shape)
 
     def _locations(self, points: np.ndarray, actions: Columns) -> np.ndarray:

@@ -21,6 +21,7 @@ from pymc_infoplan.model.discrepancy.basis import kernel
 from pymc_infoplan.model.discrepancy.locations import Location, locate
 from pymc_infoplan.model.experiment.experiment import Experiment
 from pymc_infoplan.model.experiment.from_function import by_outcome
+from pymc_infoplan.model.experiment.inputs import data_inputs
 from pymc_infoplan.model.experiment.observe import counterparts
 from pymc_infoplan.model.graph.latents import constant_value
 from pymc_infoplan.model.graph.rewriting import is_tensor, substitute
@@ -79,7 +80,8 @@ class Terms:
 
     def by_data(self) -> None:
         """Shift outcomes whose inputs are `pm.Data`."""
-        inputs = {name: self.model[name] for name in self._plain.inputs}
+        data = data_inputs(self.model)
+        inputs = {name: data[name] for name in self._plain.inputs}
         for basis in self.bases:
             self._shift(basis, self.model[basis.outcome], inputs, list(inputs.values()))
 

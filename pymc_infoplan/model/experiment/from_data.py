@@ -17,6 +17,7 @@ from pytensor.tensor.shape import Shape
 from pymc_infoplan.errors import ActionError, ModelError, UnusedInputs, listed
 from pymc_infoplan.model.experiment.effects import is_row_effect
 from pymc_infoplan.model.experiment.experiment import Experiment, JointRows, Quantity
+from pymc_infoplan.model.experiment.inputs import data_inputs
 from pymc_infoplan.model.graph.distributions import batch_ndim, leaves
 from pymc_infoplan.model.graph.rewriting import depends, is_tensor
 from pymc_infoplan.model.graph.row_axis import OldRows, OwnValues, rewrite, sources
@@ -27,7 +28,7 @@ OTHER_WAYS = """Or leave the model as it is, and say how a new measurement arise
 
 or choose among the rows that the model already has:
 
-    ip.Planner(model, ip.Rows("y"))"""
+    ip.Planner(model, ip.Rows("y", again=True))"""
 
 GP_FORM = """For a latent Gaussian process, put it over all sites, and let the action index them:
 
@@ -43,17 +44,18 @@ def experiment_from_data(
     own: OwnValues,
 ) -> Experiment | JointRows:
     """Return the experiment for actions with the shapes and types of `example`."""
+    data = data_inputs(model)
     for name, value in example.items():
-        if model[name].ndim - value.ndim not in (0, 1):
+        if data[name].ndim - value.ndim not in (0, 1):
             raise ActionError(
                 f"The action {name!r} has shape {value.shape}, but its pm.Data has shape "
-                f"{own(model[name]).shape}. Give one row of it, or a value with as many dimensions."
+                f"{own(data[name]).shape}. Give one row of it, or a value with as many dimensions."
             )
-    single = {name for name, value in example.items() if value.ndim < model[name].ndim}
+    single = {name for name, value in example.items() if value.ndim < data[name].ndim}
     lengths = {len(own(rv)) for rv in outcomes if rv.ndim}
     whole = {name: value for name, value in example.items() if name not in single and value.ndim}
-    resized = any(value.shape != own(model[name]).shape for name, value in whole.items())
-    schedules = {name for name in whole if len(own(model[name])) in lengths}
+    resized = any(value.shape != own(data[name]).shape for name, value in whole.items())
+    schedules = {name for name in whole if len(own(data[name])) in lengths}
 
     def attempt(per_row: set[str], as_declared: bool = False) -> Experiment | JointRows:
         return _Builder(model, outcomes, example, per_row, own, as_declared).build()
@@ -86,6 +88,7 @@ class _Builder:
     ) -> None:
         self.model, self.outcomes, self.own = model, outcomes, own
         self.example, self.per_row, self.as_declared = example, per_row, as_declared
+        self.data = data_inputs(model)
         self.named = {*model.basic_RVs, *outcomes}
         self.inputs = {
             name: pt.tensor(name, dtype=value.dtype, shape=value.shape)
@@ -97,7 +100,7 @@ class _Builder:
         self.effects: list[Variable] = []
         counts = set()
         for name, value in example.items():
-            data = model[name]
+            data = self.data[name]
             self.new[data] = pt.atleast_Nd(self.inputs[name], n=data.ndim)
             if name in per_row:
                 table = value if value.ndim == data.ndim else value[None]
@@ -190,7 +193,7 @@ class _Builder:
             if is_tensor(x) and x not in self.new and x.name in self.model.named_vars
         ]
         long = [x for x in roots if x.ndim and len(self.own(x)) in lengths]
-        data = [x.name for x in long if x in self.model.data_vars]
+        data = [name for name, x in self.data.items() if x in long]
         latents = [x.name for x in long if x in self.model.free_RVs]
         if data:
             return ModelError(
@@ -204,15 +207,15 @@ class _Builder:
             )
         return ModelError(
             "The outcome depends on values that are built into the model, one for each of its "
-            "rows, so a new row has none. Wrap each in pm.Data and add it to the actions. Where "
-            "the number of rows is written into a shape, use the input's, as in x.shape[0]. "
-            + OTHER_WAYS
+            "rows, so a new row has none. Wrap each in pm.Data and add it to the actions, or give "
+            "their table as data=. Where the number of rows is written into a shape, use the "
+            f"input's, as in x.shape[0]. {OTHER_WAYS}"
         )
 
     def _check_priors(self) -> None:
         for rv in self.model.free_RVs:
             given = [x for x in rv.owner.inputs if is_tensor(x)]
-            used = [name for name in self.example if depends(given, [self.model[name]], self.named)]
+            used = [name for name in self.example if depends(given, [self.data[name]], self.named)]
             if rv in self.effects or not used:
                 continue
             parts = [*leaves(rv, self.named), *(x for x in given if x.dtype == "int64")]
@@ -251,10 +254,10 @@ class _Builder:
                 f"got {self.count}. Use ask(batch={self.count}) to plan several."
             )
         self.inputs = {
-            name: pt.tensor(name, dtype=x.dtype, shape=(None, *self.rows[self.model[name]].shape))
+            name: pt.tensor(name, dtype=x.dtype, shape=(None, *self.rows[self.data[name]].shape))
             for name, x in self.inputs.items()
         }
-        self.new = {self.model[name]: x for name, x in self.inputs.items()}
+        self.new = {self.data[name]: x for name, x in self.inputs.items()}
         try:
             parts = list(rv.owner.op.dist_params(rv.owner))
             (mean, covariance), _ = rewrite(parts, self.new, self.rows, self.whole, self.own)

@@ -17,10 +17,33 @@ from pytensor.tensor.basic import ScalarFromTensor
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.shape import Shape
 
+from pymc_infoplan.core.matches import Match
 from pymc_infoplan.errors import ActionError, listed
 from pymc_infoplan.model.graph.distributions import is_discrete, is_random, parameters
 from pymc_infoplan.model.graph.rewriting import depends, indexed_axes, substitute
 from pymc_infoplan.model.graph.row_axis import along
+
+
+@dataclass(frozen=True)
+class Column:
+    """Marks a `pm.Data` that was added to stand for a column of a table, as its ``tag.column``."""
+
+    name: str
+    labels: tuple[Any, ...] | None
+    """What its values are codes of, if they are not the column's own numbers."""
+    why: str
+    """Why it takes only those labels, as the end of a message."""
+    matches: tuple[Match, ...]
+
+    @staticmethod
+    def of(variable: Variable) -> "Column | None":
+        return getattr(variable.tag, "column", None)
+
+
+def data_inputs(model: pm.Model) -> dict[str, Variable]:
+    """Return the model's `pm.Data`, by the names that actions give them."""
+    columns = {column.name: x for x in model.data_vars if (column := Column.of(x))}
+    return {x.name: x for x in model.data_vars if not Column.of(x)} | columns
 
 
 @dataclass(frozen=True)
@@ -33,6 +56,8 @@ class Input:
     only_labels: bool = False
     dim: str | None = None
     """The dimension whose labels these are."""
+    why: str = ""
+    """Why it takes nothing but labels, as the end of a message."""
 
     def encode(self, column: np.ndarray) -> np.ndarray:
         """Return a column of values as the numbers that the graph takes."""
@@ -92,7 +117,7 @@ class Input:
         A number must go on meaning the label that it meant. So where positions would now differ
         from such labels, or be mistaken for them, they are no longer taken.
         """
-        if not count or self.labels is None:
+        if not count or self.labels is None or self.only_labels:
             return self
         declared = replace(self, labels=self.labels[:-count])
         own = [str(label) == str(code) for code, label in enumerate(self.labels)]
@@ -103,7 +128,7 @@ class Input:
     def _expected(self) -> str:
         labels = self.labels or ()
         positions = "" if self.only_labels else f", or a position from 0 to {len(labels) - 1}"
-        return f"one of the labels {listed(labels)}{positions}"
+        return f"one of the labels {listed(labels)}{positions}{self.why}"
 
     @property
     def _ambiguous(self) -> bool:
@@ -146,13 +171,27 @@ def read_input(model: pm.Model, name: str, variable: Variable, graph: Sequence[V
     """
     if variable.dtype == "bool":
         return Input(name, "bool")
-    clients = _clients(toposort(list(graph), [x for x in model.free_RVs if x not in graph]))
-    dims = (
-        x for by, axis in _lookups(variable, clients) for x in dims_along(model, by.inputs[0], axis)
-    )
-    if (dim := next(dims, None)) is not None:
+    dim, column = indexed_dim(model, variable, graph), Column.of(variable)
+    if column is not None and column.labels is not None:
+        own, declared = column.labels, labels_of(model, dim) if dim else ()
+        if list(map(str, declared[: len(own)])) != list(map(str, own)):
+            return Input(name, "int64", own, only_labels=True, why=column.why)
+        why = f". For a new one, call add_levels({name}=[...])"
+        return Input(name, "int64", own + declared[len(own) :], True, dim, why)
+    if dim is not None:
         return Input(name, "int64", labels_of(model, dim), dim=dim)
+    clients = _clients_in(model, graph)
     return Input(name, "int64" if _needs_whole(variable, clients) else "float64")
+
+
+def _clients_in(model: pm.Model, graph: Sequence[Variable]) -> dict[Variable, list[Apply]]:
+    return _clients(toposort(list(graph), [x for x in model.free_RVs if x not in graph]))
+
+
+def indexed_dim(model: pm.Model, variable: Variable, graph: Sequence[Variable]) -> str | None:
+    """Return the first labelled dimension that a graph indexes by a variable, if there is one."""
+    found = _lookups(variable, _clients_in(model, graph))
+    return next((x for by, axis in found for x in dims_along(model, by.inputs[0], axis)), None)
 
 
 def with_real_powers(

@@ -7,15 +7,18 @@ The copy is a pickle, which worker processes can also load. PyMC's `clone_model`
 
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import cloudpickle
 import pymc as pm
 from pytensor.graph import Variable
+from pytensor.graph.op import HasInnerGraph
+from pytensor.graph.traversal import toposort
 
 from pymc_infoplan.core.compat import restore_histories
 from pymc_infoplan.errors import ModelError
+from pymc_infoplan.model.graph.distributions import is_random
 from pymc_infoplan.model.graph.rewriting import depends, is_tensor
 
 
@@ -79,8 +82,13 @@ def detach(model: pm.Model, variables: Sequence[Variable]) -> None:
                     f"measured. Name {other.name!r} in outcomes= too, or remove it from the model."
                 )
     derived = [variable for variable in model.deterministics if depends([variable], variables)]
-    for variable in [*variables, *derived]:
-        for group in (model.free_RVs, model.observed_RVs, model.deterministics):
+    forget(model, [*variables, *derived])
+
+
+def forget(model: pm.Model, variables: Sequence[Variable]) -> None:
+    """Take named variables out of a private copy's lists."""
+    for variable in variables:
+        for group in (model.free_RVs, model.observed_RVs, model.deterministics, model.data_vars):
             if variable in group:
                 group.remove(variable)
         del model.named_vars[variable.name]
@@ -88,3 +96,23 @@ def detach(model: pm.Model, variables: Sequence[Variable]) -> None:
         model.values_to_rvs.pop(model.rvs_to_values.pop(variable, None), None)
         model.rvs_to_transforms.pop(variable, None)
         model.rvs_to_initial_values.pop(variable, None)
+
+
+def replace_in_place(model: pm.Model, new: Mapping[Variable, Variable]) -> None:
+    """Replace variables throughout a private copy, whose named ones stay the objects they are.
+
+    A constant's length is part of its type, and of the types of what is computed from it. Those
+    are inferred again, since its replacement may change its length.
+    """
+    changed = set(new.values())
+    for node in list(toposort(list(model.named_vars.values()), blockers=list(new))):
+        node.inputs[:] = [new.get(x, x) for x in node.inputs]
+        if changed.isdisjoint(node.inputs):
+            continue
+        if isinstance(node.op, HasInnerGraph) or is_random(node.outputs[-1]):
+            continue
+        fresh = node.op.make_node(*node.inputs)
+        node.op, node.inputs[:] = fresh.op, fresh.inputs
+        for old, output in zip(node.outputs, fresh.outputs, strict=True):
+            old.type = output.type
+        changed.update(node.outputs)

@@ -16,7 +16,7 @@ from pytensor.graph import Variable
 from pymc_infoplan.core.levels import Levels
 from pymc_infoplan.core.runs import as_column
 from pymc_infoplan.errors import ActionError, ModelError, OptionError, listed
-from pymc_infoplan.model.experiment.inputs import read_input
+from pymc_infoplan.model.experiment.inputs import data_inputs, read_input
 from pymc_infoplan.model.graph.distributions import batch_ndim, has_own_transform
 from pymc_infoplan.model.graph.rewriting import depends
 from pymc_infoplan.model.graph.row_axis import OwnValues
@@ -89,14 +89,16 @@ def _refuse_declared(model: pm.Model, dims: Sequence[str], inputs: Collection[st
             raise _coupled(rv)
     single = any(len(model.coords[dim]) == 1 for dim in dims)
     observed = [model.rvs_to_values[rv] for rv in model.observed_RVs]
-    for data in model.data_vars:
-        if data.name in inputs and _axes(model, data, dims):
+    for name, data in data_inputs(model).items():
+        if name in inputs and _axes(model, data, dims):
             raise ModelError(
-                f"The input {data.name!r} has a value for each level, which earlier runs would "
+                f"The input {name!r} has a value for each level, which earlier runs would "
                 "lack for a new one. Let an input index the levels instead."
             )
         # One value for the only level would be broadcast to the new ones without an error.
-        free = not (data.name in (*inputs, *model.named_vars_to_dims) or depends(observed, [data]))
+        free = not (
+            name in inputs or data.name in model.named_vars_to_dims or depends(observed, [data])
+        )
         if single and free and 1 in data.get_value().shape:
             raise ModelError(
                 f"The pm.Data {data.name!r} has an axis of length 1, which may be that of the "

@@ -22,7 +22,7 @@ from pymc_infoplan.eig.estimator import simulated
 from pymc_infoplan.errors import ModelError, listed
 from pymc_infoplan.model.experiment import effects
 from pymc_infoplan.model.experiment.from_data import OTHER_WAYS
-from pymc_infoplan.model.experiment.inputs import Input
+from pymc_infoplan.model.experiment.inputs import Input, data_inputs
 from pymc_infoplan.model.graph.distributions import outcome_logp
 from pymc_infoplan.model.graph.evaluate import reference_function
 from pymc_infoplan.model.graph.latents import Latents
@@ -186,8 +186,8 @@ def _check_together(
     separately: np.ndarray,
 ) -> None:
     """Check that several rows in one action have the product of their densities."""
-    model = likelihood.latents.model
-    per_row = [x for x in encoded if x in model.named_vars and encoded[x].ndim == model[x].ndim]
+    data = data_inputs(likelihood.latents.model)
+    per_row = [x for x in encoded if x in data and encoded[x].ndim == data[x].ndim]
     fixed = [column for name, column in encoded.items() if name not in per_row]
     if not per_row or any((column != column[0]).any() for column in fixed):
         return

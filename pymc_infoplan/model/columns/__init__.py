@@ -1,0 +1,1 @@
+"""The columns of a table that a model has built in, made into its inputs."""
