@@ -52,6 +52,7 @@ from pymc_infoplan.problem import Problem, Setup
 from pymc_infoplan.sheets.runs import run_columns, sheet_runs
 from pymc_infoplan.storage import loading, saving
 from pymc_infoplan.study import options, pending, to_arviz, undo
+from pymc_infoplan.study.columns import with_columns
 from pymc_infoplan.study.discrepancy import with_bases
 from pymc_infoplan.study.edits import OpenPlans
 from pymc_infoplan.study.evaluation import evaluated
@@ -67,8 +68,9 @@ from pymc_infoplan.study.untold import attach_measurement
 
 if TYPE_CHECKING:
     import arviz as az
+    import bambi
 
-Model: TypeAlias = pm.Model | ModelComparison | GeneNetwork
+Model: TypeAlias = "pm.Model | bambi.Model | ModelComparison | GeneNetwork"
 Fit: TypeAlias = "xr.DataTree | az.InferenceData"
 Candidates = Mapping[str, Any] | pd.DataFrame | Rows | Box
 Actions = Candidates | Callable[["Planner"], Candidates]
@@ -97,11 +99,12 @@ class Planner:
     Parameters
     ----------
     model
-        A `pm.Model`, the result of `compare_models`, or a `GeneNetwork`.
+        A `pm.Model`, a `bambi.Model`, the result of `compare_models`, or a `GeneNetwork`.
     actions
         The candidates: a mapping of input names to columns, a DataFrame, `grid`, `Rows`, `Box`,
         or a function ``f(planner)`` that returns one of these at each `ask`. Inputs are the model's
-        `pm.Data`, the columns of `data`, or the arguments of `likelihood`.
+        `pm.Data`, the columns of `data` or of a Bambi model's data frame, or the arguments of
+        `likelihood`.
     data
         The table that the model was built from. Where its columns are built into the model, they
         become inputs, and new values pass through the same steps. `matched` shows what was found.
@@ -208,7 +211,8 @@ class Planner:
             state = State.started(spec.wrap(model, idata), settings, size, seed)
             self._study = Study.preview(spec, state)
             actions = function(self)
-        spec = with_bases(replace(spec, candidates=options.read_candidates(actions)), model)
+        spec = replace(spec, candidates=options.read_candidates(actions))
+        spec = with_bases(with_columns(spec, model), model)
         problem = spec.wrap(model, idata)
         candidates = spec.checked_candidates(problem)
         goal = goal_for(problem, target, candidates)

@@ -1,5 +1,7 @@
 """Small models, and answers to them that owe nothing to the library."""
 
+import warnings
+
 import numpy as np
 import pymc as pm
 import xarray as xr
@@ -8,6 +10,9 @@ from scipy import special
 
 import pymc_infoplan as ip
 from pymc_infoplan.core.compat import as_result
+from pymc_infoplan.model.graph.latents import Latents
+from pymc_infoplan.planner import study_of
+from pymc_infoplan.study.tell import checked_run
 
 
 def planner(model, actions, **options):
@@ -21,6 +26,25 @@ def fit(coords=None, dims=None, **draws):
         extra = (dims or {}).get(name, [f"{name}_dim_{i}" for i in range(values.ndim - 1)])
         variables[name] = (("chain", "draw", *extra), values.reshape(4, -1, *values.shape[1:]))
     return as_result({"posterior": xr.Dataset(variables, coords)})
+
+
+def rough_planner(model, actions, **options):
+    """A planner whose few particles are arbitrary, for comparing densities without sampling."""
+
+    def sampler(draws, chains, model, **_):
+        latents, rng = Latents(model), np.random.default_rng(0)
+        points = latents.initial + 0.3 * rng.normal(size=(chains * draws, len(latents.initial)))
+        return fit(**latents.evaluate(points, list(latents.columns)))
+
+    with warnings.catch_warnings(action="ignore", category=ip.InfoplanWarning):
+        return planner(model, actions, sampler=sampler, draws=8, chains=4, **options)
+
+
+def run_density(planner, action, outcome):
+    """The log density of one run at each draw of `planner.posterior`."""
+    problem = study_of(planner).problem
+    points = problem.latents.unconstrain({x: draws(planner, x) for x in problem.latents.columns})
+    return problem.log_likelihood(points, [checked_run(problem.schema, action, outcome, None)], ())
 
 
 def draws(planner, name):

@@ -176,6 +176,8 @@ class ModelProblem(Problem):
         else:
             model = self.quantities.to_model(()) if self.own else self.latents.model
             idata, density, names = self.setup.idata, self._density(()), self.schema.outcome_names
+            if translate := getattr(self.latents.model, "translate_fit", None):
+                idata = translate(idata)
             flat, copies = fitted_points(self.latents, model, idata, count, rng, density, names)
             points = flat.reshape(*size, -1)
             if copies:

@@ -14,6 +14,7 @@ from pymc_infoplan.core.runs import MEASURE
 from pymc_infoplan.errors import ModelError, OptionError, UnusedInputs, listed
 from pymc_infoplan.model.comparison import Comparison
 from pymc_infoplan.model.experiment.inputs import data_inputs
+from pymc_infoplan.model.formulas.bambi import is_bambi
 from pymc_infoplan.model.graph.snapshot import unpickled
 from pymc_infoplan.model.preparing import snapshot_of, with_data
 from pymc_infoplan.model.problem import ModelProblem
@@ -32,7 +33,7 @@ def compare_models(
     Parameters
     ----------
     models
-        Two or more models, by name.
+        Two or more PyMC or Bambi models, by name.
     prior
         Their probabilities *after* each model's own data, by name or in order. Default: equal.
 
@@ -51,7 +52,11 @@ def compare_models(
     if not isinstance(models, Mapping) or len(models) < 2:
         raise OptionError("compare_models needs a mapping of two or more names to models.")
     for name, model in models.items():
-        if not isinstance(name, str) or "::" in name or not isinstance(model, pm.Model):
+        if (
+            not isinstance(name, str)
+            or "::" in name
+            or not (isinstance(model, pm.Model) or is_bambi(model))
+        ):
             raise OptionError(
                 f"Expected a name without '::' and a pm.Model; got {name!r}: {model!r}."
             )
@@ -122,7 +127,7 @@ def _member(model: bytes, setup: Setup) -> ModelProblem:
     """Wrap a model with only the inputs that it uses."""
     if setup.likelihood is None:
         copy = unpickled(model)
-        declared = {MEASURE, *data_inputs(copy)} - set(setup.ignored)
+        declared = {MEASURE, *copy.named_vars, *data_inputs(copy)} - set(setup.ignored)
         ignored = tuple(name for name in setup.example if name not in declared)
         setup = dataclasses.replace(setup, ignored=ignored)
     try:

@@ -100,7 +100,21 @@ class ModelSchema(Schema):
                 f"The action measures {action[MEASURE]!r}, but the outcome has {listed(outcome)}."
             )
         return {
-            name: as_numbers(name, outcome[name], *self.likelihood.expects(action, name))
+            name: as_numbers(
+                name, self._coded(name, outcome[name]), *self.likelihood.expects(action, name)
+            )
             for name in self.outcome_names
             if name in outcome
         }
+
+    def _coded(self, name: str, value: Any) -> Any:
+        """Return the name of a category as its code."""
+        rv = self.model.named_vars.get(name)
+        if not isinstance(value, str) or rv is None or not hasattr(rv.tag, "codes"):
+            return value
+        if value not in rv.tag.codes:
+            raise OutcomeError(
+                f"The outcome {name!r} is {value!r}; expected one of {listed(rv.tag.codes)}, or "
+                f"its code, {listed(rv.tag.codes.values())}."
+            )
+        return rv.tag.codes[value]

@@ -1,131 +1,128 @@
-"""The code in docs/bambi.md, against Bambi's own predictions."""
+"""Bambi models, against Bambi's own predictions."""
 
-import re
-from pathlib import Path
-from types import SimpleNamespace
+import functools
+import inspect
 
 import numpy as np
 import pandas as pd
 import pymc as pm
-import pytensor.tensor as pt
 import pytest
-import xarray as xr
-from scipy import special, stats
+from scipy import stats
 
 import pymc_infoplan as ip
-from tests.helpers import assert_scores, planner, table_mi
+from tests.helpers import assert_scores, draws, planner, rough_planner, run_density, table_mi
 
 bmb = pytest.importorskip("bambi")
 
-PAGE = Path(__file__).parents[2] / "docs" / "bambi.md"
-RECIPE, EXAMPLE = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
-
-
-def run(*blocks):
-    names = {}
-    exec("\n".join(blocks), names)
-    return SimpleNamespace(**names)
-
-
-def predicted(model, idata, rows):
-    """Bambi's mean for each row and draw."""
-    result = model.predict(idata, data=rows, inplace=False)
-    return result.posterior[model.family.likelihood.parent].values.reshape(-1, len(rows)).T
-
-
-def test_the_example_scores_and_updates_as_bambi_predicts():
-    page = run(RECIPE, EXAMPLE)
-    means, sigma = predicted(page.model, page.idata, page.rows), page.idata.posterior["sigma"]
-    sigma, grid = sigma.values.ravel(), np.arange(-10, 25, 0.1)[:, None]
-    weights = np.full(len(sigma), 1 / len(sigma))
-    tables = [0.1 * stats.norm.pdf(grid, mean, sigma) for mean in means]
-    assert_scores(page.plan, [table_mi(table, weights) for table in tables])
-    density = stats.norm.pdf(12.9, means[page.plan.label], sigma).mean()
-    assert page.planner.log_evidence == pytest.approx(np.log(density), abs=0.05)
-
-    with pytest.raises(ip.InfoplanError, match="log density is not this model"):
-        planner(
-            page.model.backend.model,
-            page.design(page.model, page.rows),
-            likelihood=lambda m, x: pm.Normal.dist(page.predictor(page.model, m, x), m["sigma"]),
-            idata=page.idata,
-        )
-
-
-def table(count, seed):
-    rng = np.random.default_rng(seed)
-    columns = {
-        "u": rng.normal(2, 1, count),
-        "kind": rng.choice(["r", "p", "q"], count),
-        "site": rng.choice(["d", "b", "a", "c"], count),
-        "hours": rng.uniform(1, 3, count),
-        "y": rng.integers(0, 2, count),
+RNG = np.random.default_rng(0)
+N = 36
+DATA = pd.DataFrame(
+    {
+        "x": RNG.uniform(1, 9, N),
+        "w": RNG.integers(1, 20, N),
+        "diet": np.resize(["lean", "fat", "mixed"], N),
+        "site": np.repeat(["west", "east", "north", "south"], N // 4),
+        "subject": RNG.permutation(np.resize([3, 1, 2, 7], N)),
+        "trials": RNG.integers(5, 9, N),
+        "hits": RNG.integers(0, 5, N),
+        "choice": RNG.choice(["bus", "car", "foot"], N),
+        "stars": pd.Categorical(RNG.permutation(np.resize([1, 2, 3], N)), ordered=True),
+        "status": np.resize(["none", "right"], N),
     }
-    return pd.DataFrame(columns, index=100 + np.arange(count))
+).eval("y = x + 2 * (site == 'west') + @RNG.normal(size=@N)")
+NEW = DATA.iloc[[0, 13, 20, 34]].assign(x=[1.05, 3.3, 9.5, 6.1], w=[2.5, 7, 18, 11])
+BUILDS_HSGP = "drop_first" in inspect.signature(pm.gp.HSGP).parameters
 
 
-def made_up_fit(model):
-    """Arbitrary draws, passed through what Bambi does to its sampler's result."""
-    rng, inner = np.random.default_rng(0), model.backend.model
-    shapes, variables = inner.eval_rv_shapes(), {}
-    for rv in inner.free_RVs:
-        dims = inner.named_vars_to_dims.get(rv.name, ())
-        values = rng.normal(0, 0.25, (4, 100, *shapes[rv.name]))
-        variables[rv.name] = (
-            ("chain", "draw", *dims),
-            np.exp(values) if "sigma" in rv.name else values,
-        )
-    coords = {name: list(labels) for name, labels in inner.coords.items() if name != "__obs__"}
-    posterior = xr.Dataset(variables, {"chain": range(4), "draw": range(100), **coords})
-    for name in [name.removesuffix("_offset") for name in variables if name.endswith("_offset")]:
-        posterior[name] = posterior[f"{name}_offset"] * posterior[f"{name}_sigma"]
-    return model.backend._clean_results(
-        xr.DataTree.from_dict({"posterior": posterior}), False, False
+def normal(p):
+    return stats.norm.logpdf(2, p["mu"], p["sigma"])
+
+
+def binomial(p):
+    return stats.binom.logpmf(2, NEW.trials, p["p"])
+
+
+def second(p):
+    return np.log(p["p"][..., 1])
+
+
+FORMULAS = {
+    "y ~ scale(x) * diet + np.log(w) + I(x > 4) + C(subject) + offset(center(w))": (2, normal),
+    "y ~ 0 + diet:site + poly(w, 3) + bs(x, df=6) + I(x * 2):w; sigma ~ w": (2, normal),
+    "y ~ x + (x + diet | site) + (1 | subject) + (1 | diet:site)": (2, normal),
+    "y ~ hsgp(x, m=6, c=1.5) + hsgp(w, by=diet, m=4, c=2.5); sigma ~ hsgp(x, w, m=2, c=2)": (
+        2,
+        normal,
+    ),
+    "p(hits, trials) ~ x": (2, binomial, "binomial"),
+    "choice ~ x + diet": ("car", second, "categorical"),
+    "stars ~ x + diet": (2, second, "cumulative"),
+}
+
+
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_new_rows_have_the_density_that_bambi_predicts(formula):
+    if "hsgp" in formula and not BUILDS_HSGP:
+        pytest.skip("Bambi passes HSGP an argument that this PyMC lacks")
+    outcome, density, *family = FORMULAS[formula]
+    model = bmb.Model(bmb.Formula(*formula.split("; ")), DATA, *family)
+    study = rough_planner(model, NEW)
+    assert not model.built
+    model.build()
+    theirs = model.predict(study.to_arviz(), data=NEW, inplace=False).posterior
+    given = {x: v.to_numpy().reshape(32, *v.shape[2:] or [1]) for x, v in theirs.items()}
+    actions = NEW[study.matched["column"].unique()].to_dict("records")
+    ours = np.column_stack([run_density(study, action, outcome) for action in actions])
+    np.testing.assert_allclose(ours, density(given), rtol=1e-6)
+    if "hsgp" in formula:
+        with pytest.raises(ip.ActionError, match="outside the domain of the model's HSGP"):
+            study.ask({"x": [30], "w": 5, "diet": "fat"})
+
+
+@functools.cache
+def fitted():
+    model = bmb.Model("y ~ x + diet + (1 | site)", DATA)
+    return model, model.fit(
+        draws=500, tune=300, chains=2, cores=1, random_seed=1, progressbar=False
     )
+
+
+def test_a_fit_serves_as_it_is_and_a_new_group_follows_its_prior(tmp_path):
+    model, idata = fitted()
+    rows = ip.grid(x=[0, 15], diet=["fat"], site=["west", "moon"])
+    study = planner(model, rows, idata=idata, draws=500, chains=2)
+    theirs = {x: v.to_numpy().reshape(1000, -1) for x, v in idata.posterior.items()}
+    assert draws(study, "Intercept").mean() == pytest.approx(theirs["Intercept"].mean(), abs=0.05)
+
+    new = theirs["1|site_sigma"] * np.random.default_rng(0).normal(size=(1000, 1))
+    effects = np.where(rows.site == "west", theirs["1|site"][:, 3:], new)
+    means = theirs["Intercept"] + theirs["x"] * rows.x.to_numpy() + effects
+    grid, weights = np.arange(-15, 35, 0.1)[:, None], np.full(1000, 1e-3)
+    tables = (0.1 * stats.norm.pdf(grid, x, theirs["sigma"][:, 0]) for x in means.T)
+    assert_scores(study.ask(), [table_mi(table, weights) for table in tables], 0.05)
+
+    study.add_levels(site=["mars"])
+    study.tell({"x": 0, "diet": "fat", "site": "mars"}, 2.0)
+    study.save(tmp_path / "study.nc")
+    resumed = ip.Planner.load(tmp_path / "study.nc", model)
+    pd.testing.assert_frame_equal(resumed.ask().scores, study.ask().scores)
+    assert resumed.posterior("1|site[mars]").mean() > resumed.posterior("1|site[moon]").mean() + 0.3
+    with pytest.raises(ip.ActionError, match=r"add_levels\(site="):
+        study.tell({"x": 0, "diet": "fat", "site": "wets"}, 2.0)
 
 
 @pytest.mark.parametrize(
-    ("formula", "options"),
+    ("formula", "actions", "options", "message"),
     [
-        ("y ~ u * kind + (u | site)", {"family": "bernoulli"}),
-        ("y ~ 0 + kind + scale(u) + (kind | site)", {"family": "bernoulli"}),
-        ("y ~ u + (1 | site)", {"family": "bernoulli", "center_predictors": False}),
-        ("y ~ offset(log(hours)) + poly(u, 2)", {"family": "poisson"}),
+        ("y ~ diet", {"diet": ["vegan"]}, {}, "'vegan'; expected one of the labels"),
+        ("y ~ x", {"x": [1], "w": [1]}, {}, "does not use the action 'w'"),
+        ("y ~ x + w", {"x": [1]}, {}, "also depends on 'w'"),
+        ("y ~ np.cumsum(x)", {"x": [1]}, {}, r"np.cumsum\(x\), which cannot be computed"),
+        ("censored(y, status) ~ x", {"x": [1]}, {}, "again=True"),
+        ("weighted(y, w) ~ x", {"x": [1]}, {}, "weighted"),
+        ("y ~ x", {"x": [1]}, {"data": DATA}, "its own data frame"),
     ],
 )
-def test_the_recipe_gives_bambis_predictions(formula, options, monkeypatch):
-    # The draws are no posterior, so a search for modes would move them.
-    monkeypatch.setattr("pymc_infoplan.model.problem.searchable", lambda *size: False)
-    page, rows = run(RECIPE), table(6, 1)
-    model = bmb.Model(formula, table(60, 0), **options)
-    model.build()
-    idata, counts = made_up_fit(model), options["family"] == "poisson"
-
-    def likelihood(m, x):
-        eta = page.predictor(model, m, x)
-        return pm.Poisson.dist(pt.exp(eta)) if counts else pm.Bernoulli.dist(logit_p=eta)
-
-    study = planner(
-        model.backend.model,
-        page.design(model, rows),
-        likelihood=likelihood,
-        idata=page.as_sampled(model, idata),
-        draws=100,
-        resample_below=0.0,
-    )
-    means, law = predicted(model, idata, rows), stats.poisson if counts else stats.bernoulli
-    tables = [law.pmf(np.arange(40)[:, None], mean) for mean in means]
-    plan = study.ask()
-    assert_scores(plan, [table_mi(x, np.full(400, 1 / 400)) for x in tables], slack=0.002)
-    assert plan.label in rows.index
-
-    study.tell(page.design(model, rows).assign(y=rows["y"]))
-    logp = law.logpmf(rows["y"].to_numpy()[:, None], means).sum(axis=0)
-    assert study.log_evidence == pytest.approx(special.logsumexp(logp, b=1 / 400), abs=1e-6)
-
-
-@pytest.mark.parametrize("column", ["kind", "site"])
-def test_the_recipe_refuses_a_new_level(column):
-    model = bmb.Model("y ~ kind + (1 | site)", table(60, 0))
-    with pytest.raises(ValueError, match="new"):
-        run(RECIPE).design(model, table(2, 1).assign(**{column: "new"}))
+def test_refusals_name_their_cause(formula, actions, options, message):
+    with pytest.raises(ip.InfoplanError, match=message):
+        planner(bmb.Model(formula, DATA), actions, **options)

@@ -91,8 +91,7 @@ class _Builder:
         self.data = data_inputs(model)
         self.named = {*model.basic_RVs, *outcomes}
         self.inputs = {
-            name: pt.tensor(name, dtype=value.dtype, shape=value.shape)
-            for name, value in example.items()
+            name: pt.TensorType(value.dtype, value.shape)(name) for name, value in example.items()
         }
         self.new: dict[Variable, Variable] = {}
         self.rows: dict[Variable, np.ndarray] = {}
@@ -143,7 +142,7 @@ class _Builder:
         else:
             shape = value.shape
             self.whole[rv] = value
-        self.new[rv] = pt.tensor(rv.name, dtype=rv.dtype, shape=shape)
+        self.new[rv] = pt.TensorType(rv.dtype, shape)(rv.name)
 
     def _quantity(self, rv: Variable) -> Quantity:
         spans = leaves(rv, self.named)
@@ -186,6 +185,8 @@ class _Builder:
         return bool(constant and len(value) and np.all(value == value[0]))
 
     def _refusal(self, variable: Variable) -> ModelError:
+        if hasattr(variable.tag, "refusal"):
+            return ModelError(variable.tag.refusal)
         lengths = {len(self.own(rv)) for rv in self.outcomes if rv.ndim}
         roots = [
             x
@@ -254,7 +255,7 @@ class _Builder:
                 f"got {self.count}. Use ask(batch={self.count}) to plan several."
             )
         self.inputs = {
-            name: pt.tensor(name, dtype=x.dtype, shape=(None, *self.rows[self.data[name]].shape))
+            name: pt.TensorType(x.dtype, (None, *self.rows[self.data[name]].shape))(name)
             for name, x in self.inputs.items()
         }
         self.new = {self.data[name]: x for name, x in self.inputs.items()}

@@ -58,7 +58,7 @@ def experiment_from_function(
             own.values.update({x: own(fresh[x]) for x in old})
             shape = own.shape(rv)
             _check_shape(name, substitute([rv], fresh)[0], inputs)
-        new[rv] = value = pt.tensor(name, dtype=rv.dtype, shape=shape)
+        new[rv] = value = pt.TensorType(rv.dtype, shape)(name)
         own.values[value] = np.zeros(shape, rv.dtype)
         outcomes[str(name)] = Quantity(rv, fresh, value)
 

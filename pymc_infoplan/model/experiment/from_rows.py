@@ -39,7 +39,7 @@ def without_row_effects(model: pm.Model, rv: Variable, own: OwnValues) -> Experi
     """
     elsewhere = [x for x in model.observed_RVs if x is not rv]
     found = {
-        source: pt.tensor(source.name, dtype=source.dtype, shape=(1,))
+        source: pt.TensorType(source.dtype, (1,))(source.name)
         for leaf in _with_rows(model, rv, own)
         for source, _ in sources(leaf, 0)
         if is_row_effect(model, source) and not depends(elsewhere, [source])
@@ -63,5 +63,5 @@ def _one_row(
 ) -> Quantity:
     fresh = {leaf: leaf for leaf in leaves(rv, model.basic_RVs)}
     fresh |= {leaf: pick(leaf, 0, row[None], picked) for leaf in _with_rows(model, rv, own)}
-    value = pt.tensor(rv.name, dtype=rv.dtype, shape=(1, *own(rv).shape[1:]))
+    value = pt.TensorType(rv.dtype, (1, *own(rv).shape[1:]))(rv.name)
     return Quantity(rv, fresh, value, one_row=True)

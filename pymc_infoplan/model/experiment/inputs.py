@@ -34,6 +34,8 @@ class Column:
     why: str
     """Why it takes only those labels, as the end of a message."""
     matches: tuple[Match, ...]
+    groups: tuple[str, ...] = ()
+    """The dimensions that gain any label that the candidates have and the table lacks."""
 
     @staticmethod
     def of(variable: Variable) -> "Column | None":
@@ -94,6 +96,14 @@ class Input:
         labels = np.empty(len(self.labels), dtype=object)
         labels[:] = [str(x) if self._ambiguous or isinstance(x, tuple) else x for x in self.labels]
         return labels[values.astype(int)]
+
+    def has(self, value: Any) -> bool:
+        """Return whether the input takes a value."""
+        try:
+            self.normalise(np.array([value], dtype=object), as_labels=False)
+        except ActionError:
+            return False
+        return True
 
     def uses_labels(self, column: np.ndarray) -> bool:
         """Return whether a valid column names its elements, and does not count them."""

@@ -72,6 +72,22 @@ def unpickled(data: bytes) -> pm.Model:
     return model
 
 
+def copied(model: pm.Model, variables: Sequence[Variable]) -> tuple[pm.Model, list[Variable]]:
+    """Return a new copy of a model, with its counterparts of some unnamed variables."""
+    model, variables = _Unpickler(io.BytesIO(cloudpickle.dumps((model, variables)))).load()
+    restore_histories(list(model.named_vars.values()))
+    return model, list(variables)
+
+
+def rename(model: pm.Model, rv: Variable, name: str) -> None:
+    """Give a free variable of a private copy another name."""
+    value = model.rvs_to_values[rv]
+    del model.named_vars[rv.name]
+    dims = model.named_vars_to_dims.pop(rv.name, None)
+    rv.name, value.name = name, name + value.name.removeprefix(rv.name)
+    model.add_named_variable(rv, dims)
+
+
 def detach(model: pm.Model, variables: Sequence[Variable]) -> None:
     """Take random variables out of a private copy, with the Deterministics that use them."""
     for other in [*model.basic_RVs, *model.potentials]:

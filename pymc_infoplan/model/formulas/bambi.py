@@ -1,0 +1,225 @@
+"""Rewrite a copy of a Bambi model's PyMC model, so that the columns of its data frame are inputs.
+
+The latents and their density stay Bambi's. The package itself is never imported.
+"""
+
+import copy
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+import xarray as xr
+from pytensor.graph import Constant, Variable
+from pytensor.graph.traversal import ancestors
+
+from pymc_infoplan.core.matches import Match
+from pymc_infoplan.core.runs import failure_in
+from pymc_infoplan.errors import ModelError, listed
+from pymc_infoplan.model.columns.lifting import add_input, widened
+from pymc_infoplan.model.experiment.inputs import Column
+from pymc_infoplan.model.formulas.fits import CENTRED, Translation
+from pymc_infoplan.model.formulas.predictors import Predictor, centres_of, label_of
+from pymc_infoplan.model.formulas.terms import Terms, columns_in, nodes_of
+from pymc_infoplan.model.graph.latents import constant_value
+from pymc_infoplan.model.graph.snapshot import copied, forget, rename, replace_in_place
+
+MAX_CATEGORY = 100
+"""The largest number that a category of the response may be."""
+
+
+def is_bambi(model: Any) -> bool:
+    """Return whether an object is a `bambi.Model`."""
+    kinds = type(model).__mro__
+    return any(x.__name__ == "Model" and x.__module__.startswith("bambi.") for x in kinds)
+
+
+def from_bambi(source: Any) -> pm.Model:
+    """Return a private PyMC model for a `bambi.Model`, built or not."""
+    if not hasattr(source, "conditional_parameters"):
+        raise ModelError("Planning on a Bambi model needs Bambi 0.21 or later. Upgrade it.")
+    if not source.built:
+        source = copy.copy(source)
+        try:
+            source.build()
+        except Exception as error:
+            raise ModelError(
+                "Bambi cannot build this model, so model.fit() would fail too. Call model.build() "
+                f"to see where. Bambi says: {error}"
+            ) from error
+    parts, built = source.conditional_parameters, source.backend.distributional_components
+    model, olds = copied(source.backend.model, [pt.as_tensor(built[x].output) for x in parts])
+    table, [outcome] = _own_rows(source), model.observed_RVs
+    _check_response(source.response_term)
+    limits, translation = _limits(model, source.response_term, table), Translation()
+    terms = _terms(model, table, parts.values(), limits.values())
+    new = {
+        old: Predictor(model, terms, source, part, old).checked()
+        for part, old in zip(parts.values(), olds, strict=True)
+        if any(columns_in(x, table) for *_, x in _components(part))
+    }
+    new |= {x: terms.column(name).astype(x.dtype) for x, name in limits.items()}
+    replace_in_place(model, new)
+    # As in Bambi's own fits, what has a value for each row is left out.
+    by_row = [
+        x for x in model.deterministics if "__obs__" in model.named_vars_to_dims.get(x.name, ())
+    ]
+    translation.parameters = [label_of(part) for part in parts.values()]
+    forget(model, by_row)
+    for part in parts.values():
+        _uncentre(model, source, part, translation)
+    translation.offsets = dict(_offsets(model))
+    _label_categories(model, outcome, source.response_term, translation)
+    model.translate_fit = translation
+    return model
+
+
+def _components(part: Any) -> Iterator[tuple[Any, bool, Any]]:
+    """Yield each term of a formula with each of its factors, and whether that names a group."""
+    for term in (
+        *part.common_terms.values(),
+        *part.offset_terms.values(),
+        *part.hsgp_terms.values(),
+    ):
+        yield from ((term, False, x) for x in term.term.components)
+    for term in part.group_specific_terms.values():
+        yield from ((term, True, x) for x in term.term.factor.components)
+        yield from ((term, False, x) for x in getattr(term.term.expr, "components", ()))
+
+
+def _own_rows(source: Any) -> pd.DataFrame:
+    """Return the columns that the formulas use, without the rows that Bambi has dropped."""
+    factors = [x for part in source.conditional_parameters.values() for *_, x in _components(part)]
+    factors += source.response_term.term.components
+    names = dict.fromkeys(name for x in factors for name in columns_in(x, source.data))
+    table = source.data[list(names)].dropna()
+    if len(table) != source.response_term.shape[0]:
+        raise ModelError("The model's data frame has changed since it was made. Make it again.")
+    return table
+
+
+def _terms(
+    model: pm.Model, table: pd.DataFrame, parts: Sequence[Any], limits: Collection[str]
+) -> Terms:
+    """Add an input for each column that a predictor uses, or that is among `limits`."""
+    uses = [use for part in parts for use in _components(part)]
+    labelled = {name for *_, x in uses for name in _label_columns(x, table)}
+    inputs, codes = {}, {}
+    for name in map(str, table):
+        own = [(term, group, x) for term, group, x in uses if name in columns_in(x, table)]
+        matches = [Match(x.name, np.shape(x.value), label_of(term)) for term, _, x in own]
+        matches += [Match(name, (len(table),), model.observed_RVs[0].name)] * (name in limits)
+        if not matches:
+            continue
+        column, values = Column(name, None, "", tuple(matches)), np.asarray(table[name].tolist())
+        if name in labelled or values.dtype.kind not in "biuf":
+            groups = [x for x, group, _ in own if group and len(x.term.factor.components) == 1]
+            rows = np.argsort(groups[0].group_index) if groups else np.arange(len(table))
+            labels = tuple(pd.unique(table[name].iloc[rows]).tolist())
+            values = codes[name] = pd.Index(labels).get_indexer(pd.Index(table[name].tolist()))
+            only = len(groups) == len(matches)
+            dims = {model.named_vars_to_dims[label_of(x)][0]: None for x in groups if only}
+            why = ". Only a column that does nothing but group the rows can take new ones"
+            column = replace(column, labels=labels, why=why, groups=tuple(dims))
+        inputs[name] = add_input(model, column, widened(values))
+    return Terms(table, inputs, codes)
+
+
+def _label_columns(component: Any, table: pd.DataFrame) -> Iterator[str]:
+    if component.kind == "categoric":
+        yield from columns_in(component, table)
+    for node in nodes_of(getattr(component, "call", None)):
+        if getattr(node, "callee", None) in ("B", "binary"):
+            yield from columns_in(node, table)
+        elif getattr(node, "callee", None) == "hsgp":
+            yield from columns_in(node.kwargs.get("by"), table)
+
+
+def _uncentre(model: pm.Model, source: Any, part: Any, translation: Translation) -> None:
+    """Give the intercept's name to what Bambi reports under it."""
+    if not (centres := centres_of(source, part)):
+        return
+    name = label_of(part.intercept_term)
+    rv, dims = model[name], model.named_vars_to_dims.get(name)
+    shift, weights = 0, {}
+    for label, centre in centres.items():
+        own = model[label].ndim > rv.ndim
+        shift += pt.dot(centre, pt.atleast_Nd(model[label], n=rv.ndim + 1))
+        along = model.named_vars_to_dims[label][:1] if own else ()
+        weights[label] = xr.DataArray(centre if own else centre[0], dims=along)
+    rename(model, rv, name + CENTRED)
+    with model:
+        pm.Deterministic(name, rv - shift, dims=dims)
+    translation.intercepts[name] = weights
+
+
+def _offsets(model: pm.Model) -> Iterator[tuple[str, tuple[str, str]]]:
+    named = set(model.named_vars.values())
+    for effect in model.deterministics:
+        if (offset := model.named_vars.get(f"{effect.name}_offset")) is not None:
+            factors = ancestors(effect.owner.inputs, blockers=named)
+            [spread] = [x for x in factors if x in named and x is not offset]
+            yield offset.name, (effect.name, spread.name)
+
+
+def _check_response(response: Any) -> None:
+    if response.is_weighted:
+        raise ModelError(
+            "A weighted() response has no distribution to draw new outcomes from. Leave the "
+            "weights out, and repeat rows or model the noise instead."
+        )
+
+
+def _limits(model: pm.Model, response: Any, table: pd.DataFrame) -> dict[Variable, str]:
+    """Return the constants that give a response its trials or its bounds, with their columns."""
+    [outcome], [component] = model.observed_RVs, response.term.components
+    found: dict[Variable, str] = {}
+    given = component.kind == "proportion" or response.is_truncated
+    for x in ancestors(outcome.owner.inputs, blockers=[*model.free_RVs, *model.deterministics]):
+        if isinstance(x, Constant) and np.shape(x.data) == (len(table),):
+            names = columns_in(component, table)[1:] if given else []
+            found.update((x, name) for name in names if np.array_equal(x.data, table[name]))
+            x.tag.refusal = (
+                f"The response {response.name} has limits or totals that differ between rows and "
+                "follow from what was observed, so a new row has none. Choose among the rows as "
+                f"they are, with ip.Rows({outcome.name!r}, again=True), or give likelihood=."
+            )
+    return found
+
+
+def _label_categories(
+    model: pm.Model, rv: Variable, response: Any, translation: Translation
+) -> None:
+    """Let an outcome be told by its category, and never take a category's number for its code."""
+    levels = response.levels if response.categorical else None
+    if not levels or not isinstance(rv.owner.op, pm.Categorical | pm.Bernoulli):
+        return
+    if isinstance(rv.owner.op, pm.Bernoulli):
+        levels = sorted(levels, key=lambda level: level == response.success)
+        codes = {str(level): int(level == response.success) for level in levels}
+    else:
+        codes = {str(level): code for code, level in enumerate(levels)}
+    if failed := [label for label in codes if failure_in(label) is not None]:
+        raise ModelError(
+            f"{rv.name!r} has the category {listed(failed)}, which tell takes for a run that gave "
+            "nothing. Give the category another name."
+        )
+    numbers = pd.to_numeric(pd.Series(list(codes)), errors="coerce").to_numpy()
+    if np.isnan(numbers).any() or np.array_equal(numbers, list(codes.values())):
+        rv.tag.codes = codes
+        return
+    if isinstance(rv.owner.op, pm.Bernoulli) or not np.isin(numbers, range(MAX_CATEGORY + 1)).all():
+        raise ModelError(
+            f"The categories of {rv.name!r} are the numbers {listed(levels)}, which could be "
+            "mistaken for Bambi's codes when they are told. Name them with words, or number them "
+            "from 0."
+        )
+    # The outcome becomes the number itself, and numbers that are no category get no probability.
+    numbers = translation.outcomes[rv.name] = numbers.astype(int)
+    rv.owner.inputs[-1] = pt.dot(rv.owner.inputs[-1], np.eye(numbers.max() + 1)[numbers])
+    old = model.rvs_to_values[rv]
+    value = model.rvs_to_values[rv] = pt.constant(numbers[constant_value(old)])
+    model.values_to_rvs[value] = model.values_to_rvs.pop(old)
