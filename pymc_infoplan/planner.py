@@ -743,11 +743,17 @@ class Planner:
         """
         return predictions(self._study, actions, outcome, noise)
 
-    def to_arviz(self) -> Fit:
+    def to_arviz(self, *, log_likelihood: bool = False) -> Fit:
         """Return the study as `pm.sample` would, for ArviZ.
 
         Told outcomes and actions are ``<name>_told`` in ``observed_data`` and ``constant_data``,
         along the dimension ``run``. The group ``steps`` holds `diagnostics`.
+
+        Parameters
+        ----------
+        log_likelihood
+            Add the group that `arviz.loo` and `arviz.compare` need: one variable, with an entry
+            for each of the model's own observations and for each told run.
 
         Returns
         -------
@@ -759,10 +765,14 @@ class Planner:
         >>> planner.to_arviz().observed_data["y_told"].values
         array([1.5])
         """
-        return as_result(to_arviz.groups(self._state))
+        pointwise = options.flag("log_likelihood", log_likelihood)
+        return as_result(to_arviz.groups(self._state, pointwise=pointwise))
 
     def to_model(self) -> pm.Model:
         """Return a new model that is conditioned on everything told, as ``<outcome>_told``.
+
+        It keeps the model's own outcomes, so `pm.set_data` and `pm.sample_posterior_predictive`
+        predict from the draws of `to_arviz`.
 
         Returns
         -------
@@ -772,7 +782,7 @@ class Planner:
         Examples
         --------
         >>> [rv.name for rv in planner.to_model().observed_RVs]
-        ['y_told']
+        ['y_told', 'y']
         """
         return self._problem.quantities.to_model(self._state.belief.history)
 

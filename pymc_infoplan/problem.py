@@ -243,6 +243,13 @@ class Quantities(ABC):
             "experiment= too, or leave truth out; a comparison also takes {'model': name}."
         )
 
+    def log_likelihood(self, points: np.ndarray, history: Runs) -> xr.Dataset:
+        """Return the log likelihood of each observation, along `labels.SAMPLE` first."""
+        raise OptionError(
+            "log_likelihood=True needs a planner that wraps one PyMC model. To cross-validate "
+            "rival models, tell this planner's history to a planner for each."
+        )
+
     def to_model(self, history: Runs) -> Any:
         """Return a `pm.Model` conditioned on the history."""
         raise OptionError("to_model() needs a planner that wraps one PyMC model.")

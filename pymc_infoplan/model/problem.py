@@ -93,7 +93,7 @@ class ModelProblem(Problem):
                 "leave idata out."
             )
         self.schema: ModelSchema = ModelSchema(parts, setup)
-        self.quantities = ModelQuantities(parts, self._density)
+        self.quantities: ModelQuantities = ModelQuantities(parts, self._density)
 
         self._trial = trial = reference.trial_points(self.latents)
         example = self.schema.example
@@ -174,7 +174,7 @@ class ModelProblem(Problem):
         elif self.setup.idata is None or self._fit_lacks_discrepancy():
             points = self.draw((), size, rng, progressbar)
         else:
-            model = self.quantities.to_model(()) if self.own else self.latents.model
+            model = self.quantities.conditioned(()) if self.own else self.latents.model
             idata, density, names = self.setup.idata, self._density(()), self.schema.outcome_names
             if translate := getattr(self.latents.model, "translate_fit", None):
                 idata = translate(idata)
@@ -209,7 +209,7 @@ class ModelProblem(Problem):
             points = sampling.prior_points(self.latents, math.prod(size), rng)
             if points is not None:
                 return points.reshape(*size, -1)
-        model, sampler = self.quantities.to_model(history), self.setup.sampler
+        model, sampler = self.quantities.conditioned(history), self.setup.sampler
         if sampler is None and self.parts.added:  # a discrepancy's size makes a funnel
             sampler = functools.partial(pm.sample, target_accept=0.95)
         sampling.refuse_improper(model)

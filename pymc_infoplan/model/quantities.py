@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -12,8 +11,10 @@ import xarray as xr
 from pymc_infoplan.core.runs import Runs, as_numbers
 from pymc_infoplan.errors import OptionError, OutcomeError, listed
 from pymc_infoplan.model.graph.latents import constant_value, labelled
-from pymc_infoplan.model.graph.snapshot import unpickled
+from pymc_infoplan.model.graph.snapshot import copied
 from pymc_infoplan.model.likelihood import reference
+from pymc_infoplan.model.pointwise import pointwise
+from pymc_infoplan.model.predicting import restore
 from pymc_infoplan.model.start import sampling
 from pymc_infoplan.model.targets import choices_of, labelled_values, model_target
 from pymc_infoplan.model.wrapping import Wrapped
@@ -93,8 +94,20 @@ class ModelQuantities(Quantities):
                 raise OptionError(f"The true values of {name!r} break its constraint in the model.")
         return points
 
+    def log_likelihood(self, points: np.ndarray, history: Runs) -> xr.Dataset:
+        return pointwise(self.parts, points, history)
+
     def to_model(self, history: Runs) -> pm.Model:
-        model = unpickled(cloudpickle.dumps(self.latents.model))
+        model, (declared, rows) = copied(self.latents.model, (self.parts.declared, self.parts.rows))
+        self._observe(model, history)
+        restore(model, declared, rows)
+        return model
+
+    def conditioned(self, history: Runs) -> pm.Model:
+        """Return a new model with nothing but the latents, their data and these runs."""
+        return self._observe(copied(self.latents.model, ())[0], history)
+
+    def _observe(self, model: pm.Model, history: Runs) -> pm.Model:
         if self.own:
             self.parts.likelihood.observe(model, self.own, (), "own")
         if history:

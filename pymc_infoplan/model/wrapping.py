@@ -35,6 +35,7 @@ from pymc_infoplan.model.likelihood.base import Likelihood
 from pymc_infoplan.model.likelihood.dependent import DependentRows
 from pymc_infoplan.model.likelihood.independent import IndependentRows
 from pymc_infoplan.model.likelihood.reference import Reference
+from pymc_infoplan.model.predicting import Declared
 from pymc_infoplan.model.start.prior import refuse_flat_densities
 from pymc_infoplan.problem import Setup
 
@@ -61,6 +62,10 @@ class Wrapped:
     """What scores are computed from, if that integrates out latents that `likelihood` keeps."""
     added: tuple[str, ...] = ()
     """The latents of discrepancies."""
+    declared: Sequence[Declared] = ()
+    """The outcomes as the model had them, if they can be drawn without regard to earlier runs."""
+    rows: Variable | None = None
+    """A `pm.Data` of which an action gives one row."""
 
 
 def wrap(pickled: bytes, setup: Setup) -> Wrapped:
@@ -193,7 +198,7 @@ def _wrap_data(model: pm.Model, example: Columns, names: Any, read: Read) -> Wra
     outcomes = _outcomes(model, data, names)
     detach(model, _conditionals(model, list(data.values()), outcomes))
     observed = {rv: model.rvs_to_values[rv] for rv in outcomes if rv in model.observed_RVs}
-    graph = [*outcomes, *model.free_RVs]
+    graph, declared = [*outcomes, *model.free_RVs], [Declared.of(model, rv) for rv in outcomes]
     inputs = {name: read(name, data[name], graph) for name in example}
     latents, own = _latents(model, outcomes)
 
@@ -211,7 +216,14 @@ def _wrap_data(model: pm.Model, example: Columns, names: Any, read: Read) -> Wra
         detach(model, outcomes)
     outcome_names = tuple(rv.name for rv in outcomes)
     parameters = [x for rv in outcomes for x in leaves(rv, model.basic_RVs)]
-    return Wrapped(latents, likelihood, outcome_names, parameters, tuple(own_runs), references)
+    parts = Wrapped(latents, likelihood, outcome_names, parameters, tuple(own_runs), references)
+    rows = next((x for name, x in data.items() if example[name].ndim == x.ndim), None)
+    return _declaring(parts, declared, rows)
+
+
+def _declaring(parts: Wrapped, outcomes: Sequence[Declared], rows: Variable | None) -> Wrapped:
+    independent = isinstance(parts.likelihood, IndependentRows)
+    return replace(parts, declared=outcomes, rows=rows) if independent else parts
 
 
 def _not_inputs(names: Sequence[str], data: Mapping[str, Variable]) -> ActionError:
@@ -304,6 +316,7 @@ def _wrap_rows(model: pm.Model, rows: Rows, untargeted: bool) -> Wrapped:
     observed = rv in model.observed_RVs
     values = constant_value(model.rvs_to_values[rv]) if observed else None
     dim = next(dims_along(model, rv, 0), None) if rv.ndim else None
+    declared = Declared.of(model, rv)
     if rows.again:
         _check_again(rv, values)
     else:
@@ -331,6 +344,7 @@ def _wrap_rows(model: pm.Model, rows: Rows, untargeted: bool) -> Wrapped:
     scored = _likelihood(latents, inputs, lambda action: marginal, actions) if marginal else None
     ignores = observed and not (rows.again or measured.all())
     parameters = list(leaves(rv, model.basic_RVs))
-    return Wrapped(
+    parts = Wrapped(
         latents, likelihood, (rv.name,), parameters, own_runs, references, ignores, scored
     )
+    return _declaring(parts, [declared], None)

@@ -1,6 +1,6 @@
 """A study as ArviZ reads it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -35,13 +35,27 @@ def draws_of(state: State, text: str) -> xr.DataArray:
 
 
 def _draws(state: State, names: Sequence[str] | None) -> xr.Dataset:
-    """ArviZ ignores weights, so the particles are resampled."""
+    variables, history = state.belief.problem.quantities.variables, state.belief.history
+    return _at_draws(state, lambda points, rng: variables(points, history, names, rng))
+
+
+def log_likelihood(state: State) -> xr.Dataset:
+    """Return the log likelihood of each observation, at the draws of `posterior`."""
+    quantities, history = state.belief.problem.quantities, state.belief.history
+    found = _at_draws(state, lambda points, _: quantities.log_likelihood(points, history))
+    if not found.data_vars:
+        raise OptionError("log_likelihood=True needs observations, and there are none yet.")
+    return found
+
+
+def _at_draws(
+    state: State, evaluate: Callable[[np.ndarray, np.random.Generator], xr.Dataset]
+) -> xr.Dataset:
+    """ArviZ ignores weights, so the particles are resampled, in the same way at each call."""
     belief, rng = state.belief, state.rng(Purpose.SAMPLE)
     points = belief.problem.quantities.sample(belief.particles, rng)
     chains, draws, columns = points.shape
-    flat = belief.problem.quantities.variables(
-        points.reshape(-1, columns), belief.history, names, rng
-    )
+    flat = evaluate(points.reshape(-1, columns), rng)
     flat = flat.rename({name: f"{name}_own" for name in RESERVED if name in flat.data_vars})
     variables = {
         name: (("chain", "draw", *x.dims[1:]), x.data.reshape(chains, draws, *x.shape[1:]), x.attrs)
@@ -101,7 +115,9 @@ def _within(state: State, budget: int) -> xr.Dataset:
     return kept.assign_attrs(left_out=", ".join(left_out))
 
 
-def groups(state: State, budget: int | None = None) -> dict[str, xr.Dataset]:
+def groups(
+    state: State, budget: int | None = None, pointwise: bool = False
+) -> dict[str, xr.Dataset]:
     """Return the groups of `Planner.to_arviz`, leaving out those that are empty.
 
     `budget` limits how many numbers the draws of Deterministics may take.
@@ -109,6 +125,7 @@ def groups(state: State, budget: int | None = None) -> dict[str, xr.Dataset]:
     history, (observed, constant) = state.belief.history, state.belief.problem.quantities.data()
     found = {
         "posterior": posterior(state) if budget is None else _within(state, budget),
+        "log_likelihood": log_likelihood(state) if pointwise else xr.Dataset(),
         "observed_data": _beside(observed, _along_runs(history, "outcome")),
         "constant_data": _beside(constant, _along_runs(history, "action")),
         "steps": diagnostics(state).to_xarray() if state.steps else xr.Dataset(),

@@ -269,7 +269,7 @@ def labelled(
     for name, value in values.items():
         shape = value.shape[len(leading) :]
         declared = model.named_vars_to_dims.get(name) or (None,) * len(shape)
-        dims = [dim or f"{name}_dim_{i}" for i, dim in enumerate(declared)]
+        dims = [dim or f"{name}_dim_{i}" for i, dim in enumerate(declared[: len(shape)])]
         variables[name] = ((*leading, *dims), np.array(value))
         for dim, size in zip(dims, shape, strict=True):
             labels = model.coords.get(dim)

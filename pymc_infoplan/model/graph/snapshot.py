@@ -8,7 +8,7 @@ The copy is a pickle, which worker processes can also load. PyMC's `clone_model`
 import io
 import pickle
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 import pymc as pm
@@ -20,6 +20,8 @@ from pymc_infoplan.core.compat import restore_histories
 from pymc_infoplan.errors import ModelError
 from pymc_infoplan.model.graph.distributions import is_random
 from pymc_infoplan.model.graph.rewriting import depends, is_tensor
+
+Parts = TypeVar("Parts")
 
 
 def pickled(model: pm.Model) -> bytes:
@@ -72,11 +74,11 @@ def unpickled(data: bytes) -> pm.Model:
     return model
 
 
-def copied(model: pm.Model, variables: Sequence[Variable]) -> tuple[pm.Model, list[Variable]]:
-    """Return a new copy of a model, with its counterparts of some unnamed variables."""
-    model, variables = _Unpickler(io.BytesIO(cloudpickle.dumps((model, variables)))).load()
+def copied(model: pm.Model, parts: Parts) -> tuple[pm.Model, Parts]:
+    """Return a new copy of a model, and one of `parts`, whose variables belong to that copy."""
+    model, parts = _Unpickler(io.BytesIO(cloudpickle.dumps((model, parts)))).load()
     restore_histories(list(model.named_vars.values()))
-    return model, list(variables)
+    return model, parts
 
 
 def rename(model: pm.Model, rv: Variable, name: str) -> None:

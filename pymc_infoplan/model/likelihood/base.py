@@ -51,6 +51,10 @@ class Likelihood(ABC):
         """Return log p(outcomes of `runs` | point, `given`)."""
 
     @abstractmethod
+    def pointwise(self, points: np.ndarray, runs: Runs) -> np.ndarray:
+        """Return log p(outcome of a run | point, all the other runs), (N, runs)."""
+
+    @abstractmethod
     def has_gradient(self, runs: Runs) -> bool:
         """Return whether the term for these runs can give one."""
 

@@ -99,6 +99,16 @@ class DependentRows(Likelihood):
 
         return term
 
+    def pointwise(self, points: np.ndarray, runs: Runs) -> np.ndarray:
+        """With the precision Q, a row's residual given the rest is (Q r)_i / Q_ii, and its variance
+        1 / Q_ii (Rasmussen and Williams 2006, equation 5.12)."""
+        result, columns = np.empty((len(points), len(runs))), self._after(runs, [])
+        for part, _, _, lower, residuals in self._whitened(points, columns, runs):
+            inverse = solve_lower(lower, np.broadcast_to(np.eye(len(runs)), lower.shape))
+            precision, pull = (inverse**2).sum(axis=1), (residuals[:, None] @ inverse)[:, 0]
+            result[part] = 0.5 * (np.log(precision / (2 * np.pi)) - pull**2 / precision)
+        return result
+
     def has_gradient(self, runs: Runs) -> bool:
         return False
 

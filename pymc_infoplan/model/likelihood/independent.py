@@ -34,6 +34,8 @@ from pymc_infoplan.model.likelihood.graph_predictive import GraphPredictive
 InputShapes = tuple[tuple[int, ...], ...]
 RECENT = 4
 """For how many sets of runs the blocks are kept."""
+POINTWISE = 32
+"""How many runs are evaluated at once, where each keeps its own density."""
 
 
 class IndependentRows(Likelihood):
@@ -149,6 +151,20 @@ class IndependentRows(Likelihood):
             return totals
 
         return term
+
+    def pointwise(self, points: np.ndarray, runs: Runs) -> np.ndarray:
+        groups: dict[Any, list[int]] = defaultdict(list)
+        for i, run in enumerate(runs):
+            groups[tuple(run.outcome), self._shapes(run)].append(i)
+        result = np.empty((len(points), len(runs)))
+        for (names, _), members in groups.items():
+            for index in (members[i : i + POINTWISE] for i in range(0, len(members), POINTWISE)):
+                encoded = self.encode(stack([runs[i].action for i in index]))
+                functions = self.functions(encoded, names)
+                flat = [[np.ravel(runs[i].outcome[x]) for x in functions.shapes] for i in index]
+                outcomes = np.array(list(map(np.concatenate, flat)), dtype=float)[:, None]
+                result[:, index] = functions.pairs(points, outcomes, *encoded.values())[:, 0].T
+        return result
 
     def has_gradient(self, runs: Runs) -> bool:
         return all(block.has_gradient for block in self._blocks(runs))
