@@ -76,7 +76,7 @@ def test_new_rows_have_the_density_that_bambi_predicts(formula):
     np.testing.assert_allclose(ours, density(given), rtol=1e-6)
     if "hsgp" in formula:
         with pytest.raises(ip.ActionError, match="outside the domain of the model's HSGP"):
-            study.ask({"x": [30], "w": 5, "diet": "fat"})
+            study.ask({"x": [300], "w": 5, "diet": "fat"})
 
 
 @functools.cache
