@@ -35,6 +35,7 @@ from pymc_infoplan.model.experiment.from_data import OTHER_WAYS
 from pymc_infoplan.model.graph.evaluate import ONE_AT_A_TIME, Function
 from pymc_infoplan.model.graph.latents import constant_value
 from pymc_infoplan.model.graph.rewriting import depends
+from pymc_infoplan.model.graph.tape import Term
 from pymc_infoplan.model.levels.drawing import Extension
 from pymc_infoplan.model.likelihood import reference
 from pymc_infoplan.model.likelihood.base import evenly_spaced
@@ -233,13 +234,15 @@ class ModelProblem(Problem):
         return self.move(moved, history, (), np.ones(len(points)), rng)[0]
 
     def _find_modes(self, history: Runs, starts: np.ndarray, rng: np.random.Generator) -> Modes:
-        told = self.likelihood.term([*self.own, *history], ()) if self.own or history else None
+        known = [*self.own, *history]
+        told = self.likelihood.term(known, (), often=bool(history)) if known else None
+        has_data = bool(self.latents.model.observed_RVs or self.latents.model.potentials)
         if not self._is_prior(()):
             with contextlib.suppress(CannotDraw):  # as under a flat prior
                 starts = np.concatenate([starts, Prior.of(self.latents).points(len(starts), rng)])
 
         def log_likelihood(points: np.ndarray) -> np.ndarray:
-            [own] = self._own_likelihood(points)
+            [own] = self._own_likelihood(points) if has_data else [np.zeros(len(points))]
             return np.asarray(own + told(points, False)[0] if told else own)
 
         return find_modes(self._density(history), log_likelihood, starts, rng)
@@ -323,13 +326,15 @@ class ModelProblem(Problem):
     def _density(self, history: Runs, runs: Runs = (), beta: np.ndarray | None = None) -> Density:
         if beta is None or np.all(beta == 1):
             history, runs = [*history, *runs], ()
-        known = [*self.own, *history]
-        told = functools.cache(lambda: [self.likelihood.term(known, ())] if known else [])
-        tempered = self.likelihood.term(runs, known) if runs else None
+        # A first plan alone would not repay loading the tape machine, unless the model is large.
+        known, often = [*self.own, *history], bool(history or runs)
+        prior: Term = functools.partial(self.latents.log_density, often=often)
+        told = functools.cache(lambda: [self.likelihood.term(known, (), often)] if known else [])
+        tempered = self.likelihood.term(runs, known, often) if runs else None
 
         def evaluate(points: np.ndarray, gradient: bool) -> list[np.ndarray]:
             flat = points.reshape(-1, points.shape[2])
-            parts = [term(flat, gradient) for term in (self.latents.log_density, *told())]
+            parts = [term(flat, gradient) for term in (prior, *told())]
             with np.errstate(invalid="ignore", over="ignore"):
                 if tempered is not None and beta is not None:
                     scale = np.repeat(beta, points.shape[1])
@@ -340,7 +345,9 @@ class ModelProblem(Problem):
 
         @functools.cache
         def with_gradient() -> Callable[[np.ndarray], Any] | None:
-            possible = self.latents.has_gradient and self.likelihood.has_gradient([*known, *runs])
+            possible = self.latents.has_gradient(often) and all(
+                self.likelihood.has_gradient(part, often) for part in (known, runs) if part
+            )
             return functools.partial(evaluate, gradient=True) if possible else None
 
         def value(points: np.ndarray) -> np.ndarray:

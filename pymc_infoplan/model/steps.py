@@ -49,7 +49,7 @@ class StepMove:
     def __init__(self, step_class: type, latents: Latents) -> None:
         self.free = np.flatnonzero(~latents.discrete)
         self.gradients = issubclass(step_class, pm.NUTS | pm.HamiltonianMC)
-        if not len(self.free) or (self.gradients and not latents.has_gradient):
+        if not len(self.free) or (self.gradients and not latents.has_gradient()):
             raise OptionError(
                 f"move=pm.{step_class.__name__} needs continuous latents"
                 f"{' with a gradient' if self.gradients else ''}. Leave move out."

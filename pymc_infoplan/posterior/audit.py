@@ -7,7 +7,7 @@ has gained mass that the particles do not show.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -73,6 +73,8 @@ class Auditor:
     problem: Problem
     origin: Particles
     _found: tuple[Run, dict[int, Modes]] | None = None
+    _watched: dict[int, tuple[Modes, int, Run, np.ndarray]] = field(default_factory=dict)
+    """By stratum: modes, a number of runs, the last of those, and the log densities given them."""
 
     def observe(
         self, before: Belief, runs: Runs, steps: Sequence[tuple[int, int]], rng: np.random.Generator
@@ -158,7 +160,7 @@ class Auditor:
         """
         particles, rows = belief.particles, belief.particles.stratum(k)
         gained = False
-        if modes := self._neglected(modes, particles, k, space):
+        if modes := self._neglected(modes, belief, k, space):
             points = particles.equalised(rows, rng)
             moved = jumped(points[..., space.columns], space.density, modes, rng)
             if moved is not None and np.all(space.density.value(moved) > -np.inf):
@@ -183,21 +185,40 @@ class Auditor:
             later.predictions.update(belief.predictions)
         return later, gained and counted is None
 
-    def _neglected(self, modes: Modes, particles: Particles, k: int, space: Space) -> Modes:
+    def _neglected(self, modes: Modes, belief: Belief, k: int, space: Space) -> Modes:
         """Return the modes of a stratum that hold far less of some chain's weight than is due."""
+        particles = belief.particles
         rows, evidence = particles.stratum(k), particles.strata_log_evidence[k]
         if not modes or evidence == -np.inf:
             return modes
         # Most modes hold most particles, which a few of them show.
         few = particles.points[rows, :: max(1, particles.draws // 32), space.columns]
-        if not (modes := modes[modes.hold(few.reshape(-1, space.size)).mean(axis=1) < 0.4]):
+        sparse = modes.hold(few.reshape(-1, space.size)).mean(axis=1) < 0.4
+        if not sparse.any():
+            return modes[sparse]
+        masses = self._heights(modes, belief, k, space) + modes.log_volumes
+        due = np.exp(np.minimum(masses - self._first_normalisers[k][0].mean() - evidence, 0))
+        sparse &= due > NOTICEABLE
+        if not (modes := modes[sparse]):
             return modes
         points, weights = _points(particles, k, space), particles.log_weights[rows]
         inside = modes.hold(points.reshape(-1, space.size)).reshape(len(modes), *weights.shape)
         held = np.einsum("kpn,pn->kp", inside, np.exp(weights)).min(axis=1)
-        masses = space.density.value(modes.centres[None])[0] + modes.log_volumes
-        due = np.exp(np.minimum(masses - self._first_normalisers[k][0].mean() - evidence, 0))
-        return modes[(due > NOTICEABLE) & (held < due / 2)]
+        return modes[held < due[sparse] / 2]
+
+    def _heights(self, modes: Modes, belief: Belief, k: int, space: Space) -> np.ndarray:
+        """Return the log density at each mode. Only the runs since the last call are evaluated."""
+        history = belief.history
+        known, count, last, heights = self._watched.get(k) or (None, 0, None, 0.0)
+        if known is modes and count < len(history) and history[count - 1] is last:
+            points = np.tile(self.origin.points[k, 0], (len(modes), 1))
+            points[:, space.columns] = modes.centres
+            gain = self.problem.log_likelihood(points, history[count:], history[:count])
+            found = heights + np.where(gain < np.inf, gain, -np.inf)
+        else:
+            found = space.density.value(modes.centres[None])[0]
+        self._watched[k] = modes, len(history), history[-1], found
+        return np.asarray(found)
 
     def _counted(
         self, particles: Particles, k: int, space: Space, slack: float, rng: np.random.Generator

@@ -13,7 +13,7 @@ import numpy as np
 import pytensor.scalar as ps
 import scipy.linalg
 import scipy.special
-from pytensor.graph import Apply
+from pytensor.graph import Apply, Constant
 from pytensor.tensor.math import Dot
 
 from pymc_infoplan.core import compat
@@ -23,7 +23,7 @@ Rule = Callable[..., Any]
 
 def _switch(condition: np.ndarray, yes: np.ndarray, no: np.ndarray) -> np.ndarray:
     # Most switches guard against invalid values, and go the same way for every element.
-    shape = np.broadcast_shapes(condition.shape, yes.shape, no.shape)
+    shape = np.broadcast(condition, yes, no).shape
     if yes.shape == shape and condition.all():
         return yes
     if no.shape == shape and not condition.any():
@@ -42,8 +42,13 @@ def _log1mexp(x: np.ndarray) -> np.ndarray:
 
 
 def _fold(ufunc: np.ufunc) -> Rule:
-    # Small operands first, so that few steps work on the full shape.
-    return lambda *terms: functools.reduce(ufunc, sorted(terms, key=np.size))
+    def rule(*terms: np.ndarray) -> np.ndarray:
+        if len(terms) == 2:
+            return ufunc(*terms)
+        # Small operands first, so that few steps work on the full shape.
+        return functools.reduce(ufunc, sorted(terms, key=np.size))
+
+    return rule
 
 
 _SCALAR: dict[type, Rule] = {
@@ -95,7 +100,15 @@ def elementwise(node: Apply) -> Rule | None:
             arrays[i] = np.asarray(arrays[i], dtype)
         return np.asarray(function(*arrays), dtype)
 
-    return rule
+    return rule if cast else lambda *values: np.asarray(function(*values), dtype)
+
+
+def fixed_index(node: Apply) -> Rule | None:
+    """Return the rule for a `Subtensor` node whose indices are constants."""
+    if not all(isinstance(x, Constant) for x in node.inputs[1:]):
+        return None
+    index = tuple(compat.indices_of(node.op, [None, *(int(x.data) for x in node.inputs[1:])]))
+    return lambda x, *_: np.asarray(x[index])
 
 
 def reduction(node: Apply) -> Rule | None:
@@ -105,11 +118,12 @@ def reduction(node: Apply) -> Rule | None:
         return None
     axes, dtype = node.op.axis, node.outputs[0].dtype
     running = node.op.acc_dtype or dtype
+    others = [axis for axis in range(node.inputs[0].ndim) if axis not in (axes or ())]
 
     def rule(x: np.ndarray) -> np.ndarray:
         if axes is not None and len(axes) == 1 and 0 < x.shape[axes[0]] <= 4:
             # NumPy is slow along a short axis.
-            parts = np.moveaxis(np.asarray(x, running), axes[0], 0)
+            parts = np.asarray(x, running).transpose(axes[0], *others)
             return np.asarray(functools.reduce(ufunc, parts), dtype)
         return np.asarray(ufunc.reduce(x, axis=axes, dtype=running), dtype)
 

@@ -5,7 +5,7 @@ arrays. There are three:
 
 - `numpy_function` runs the nodes one after another on NumPy. It starts at once, releases the GIL
   and, on arrays of thousands of particles, is about as fast as compiled code. A node for which it
-  has no rule is left to PyTensor.
+  has no rule is left to PyTensor. A `scan` runs as `loops` describes.
 - `compiled_function` has PyTensor rewrite and compile the graph, which takes seconds.
 - `reference_function` is PyTensor's plain Python code, against which the others are checked.
 
@@ -16,6 +16,7 @@ always made by `numpy_function`, so that a seed gives the same ones whichever th
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -36,6 +37,8 @@ from pytensor.tensor.subtensor import Subtensor
 
 from pymc_infoplan.core.compat import IfElse
 from pymc_infoplan.model.graph import array_rules
+from pymc_infoplan.model.graph.batching import Ragged
+from pymc_infoplan.model.graph.loops import is_plain_loop, loop_function, steps
 from pymc_infoplan.model.graph.rewriting import in_pairs
 
 Function = Callable[..., list[Any]]
@@ -48,6 +51,9 @@ Evaluator = Callable[[Sequence[Variable], Sequence[Variable]], Function]
 
 ONE_AT_A_TIME = threading.RLock()
 """Held to build a graph or to call PyTensor, whose functions keep their arguments in one place."""
+
+LONG_LOOP = 5000
+"""Steps times operations, which take PyTensor's Python code about a twentieth of a second."""
 
 T = TypeVar("T")
 
@@ -77,8 +83,15 @@ def compiled_function(
 
 
 def reference_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Function:
-    """Run a graph on PyTensor's Python code, which compiles and rewrites nothing."""
-    return compiled_function(inputs, in_pairs(outputs), mode=Mode("py", None), accept_inplace=True)
+    """Run a graph on PyTensor's Python code, without rewrites.
+
+    Nothing is compiled but the body of a loop so long that PyTensor's C code repays it.
+    """
+    graph, mode = in_pairs(outputs), Mode("py", None)
+    loops = (node for node in toposort(graph) if isinstance(node.op, Scan))
+    long = sum(steps(x) * len(list(toposort(x.op.inner_outputs))) for x in loops) > LONG_LOOP
+    with ONE_AT_A_TIME, pytensor.config.change_flags(cxx=pytensor.config.cxx if long else ""):
+        return compiled_function(inputs, graph, mode=mode, accept_inplace=True)
 
 
 def numpy_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Function:
@@ -103,7 +116,7 @@ def numpy_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> F
     results = [slot(variable) for variable in outputs]
     last_read = {i: step for step, read in enumerate(reads) for i in read if i not in results}
     spent = [[i for i in set(read) if last_read.get(i) == step] for step, read in enumerate(reads)]
-    steps = list(zip(map(node_function, nodes), reads, writes, spent, strict=True))
+    program = list(zip(map(node_function, nodes), reads, writes, spent, strict=True))
     dtypes = [getattr(variable.type, "dtype", None) for variable in inputs]
 
     def function(*arrays: Any, rng: np.random.Generator | None = None) -> list[Any]:
@@ -114,7 +127,7 @@ def numpy_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> F
         for i in generators:
             values[i] = rng
         with np.errstate(all="ignore"):
-            for compute, read, write, done in steps:
+            for compute, read, write, done in program:
                 for i, value in zip(write, compute(*[values[i] for i in read]), strict=True):
                     values[i] = value
                 for i in done:
@@ -141,6 +154,9 @@ def node_function(node: Apply) -> Function:
     rule = _rule(node) if real else None
     if rule is not None:
         return lambda *values: [rule(*values)]
+    if is_plain_loop(op):
+        with suppress(Ragged):  # a shape in its body differs between particles
+            return loop_function(node, numpy_function)
     if (real and isinstance(op, Elemwise)) or isinstance(getattr(op, "core_op", op), Scan):
         function = _compiled(node)
     else:
@@ -159,6 +175,8 @@ def _rule(node: Apply) -> Callable[..., Any] | None:
             *[0] * len(op.drop),
         )
         return lambda x: np.asarray(np.asarray(x).transpose(order)[index])
+    if type(op) is Subtensor:
+        return array_rules.fixed_index(node)
     if isinstance(op, CAReduce):
         return array_rules.reduction(node)
     if isinstance(op, Blockwise) and isinstance(op.core_op, CheckAndRaise):

@@ -207,20 +207,27 @@ class Latents:
         return None if gradient is None else self._batched(simplify([self._logp, gradient]))
 
     @once
+    def _is_large(self) -> bool:
+        return repays_tape(len(self.initial), widest([self._logp], self.point))
+
+    @once
     def _tape(self) -> Term | None:
-        if not repays_tape(len(self.initial), widest([self._logp], self.point)):
-            return None
         tracer = Tracer(self._logp, self.point)
         return tracer.term((), 1, self.probes, lambda x: self._density(x)[0], self.discrete)
 
-    @property
-    def has_gradient(self) -> bool:
-        """Whether `log_density` can give one."""
-        return self._tape is not None or self._density_and_gradient is not None
+    def has_gradient(self, often: bool = False) -> bool:
+        """Return whether `log_density` can give one."""
+        taped = (often or self._is_large) and self._tape is not None
+        return taped or self._density_and_gradient is not None
 
-    def log_density(self, points: np.ndarray, gradient: bool = False) -> list[np.ndarray]:
-        """Return `model.logp()`, (N,), Jacobians included, and if asked its gradient, (N, D)."""
-        if self._tape is not None:
+    def log_density(
+        self, points: np.ndarray, gradient: bool = False, often: bool = False
+    ) -> list[np.ndarray]:
+        """Return `model.logp()`, (N,), Jacobians included, and if asked its gradient, (N, D).
+
+        A caller that will do so `often` gets a tape even for a small model.
+        """
+        if (often or self._is_large) and self._tape is not None:
             logp, *rest = self._tape(points, gradient)
         else:
             function = self._density_and_gradient if gradient else self._density

@@ -27,6 +27,7 @@ from pytensor.tensor.subtensor import AdvancedIncSubtensor, IncSubtensor
 from pymc_infoplan.core.compat import axis_and_parts, indices_of
 from pymc_infoplan.model.graph import tape_machine
 from pymc_infoplan.model.graph.evaluate import ONE_AT_A_TIME, node_function
+from pymc_infoplan.model.graph.loops import Loop, is_plain_loop
 from pymc_infoplan.model.graph.rewriting import INDEXING, rewrite_nodes
 from pymc_infoplan.model.graph.tape_rules import Tape, Traced, Untraceable, scalar_rule
 from pymc_infoplan.model.graph.vectorised import is_close, rounding_tolerance
@@ -56,9 +57,9 @@ class Tracer:
     def __init__(self, density: Variable, point: Variable, data: Sequence[Variable] = ()) -> None:
         [plain] = rewrite_nodes([density], _without_softmax)
         self.point, self.data, self.summands = point, data, list(_summands(plain))
-        self.nodes = list(toposort(self.summands, blockers=[point, *data]))
         self.tolerance = rounding_tolerance([density])
-        self.function = functools.cache(node_function)
+        self.function, self.loop = functools.cache(node_function), functools.cache(Loop)
+        self.nodes = functools.cache(lambda x, given: list(toposort(list(x), blockers=list(given))))
 
     def term(
         self,
@@ -109,20 +110,43 @@ class Tracer:
     def program(self, arrays: Sequence[np.ndarray], weights: Any) -> tape_machine.Program:
         """Write the tape for these data, unchecked."""
         tape = Tape(self.point.type.shape[0])
-        values: dict[Variable, Any] = {self.point: tape.point}
-        values |= {x: np.asarray(a, x.dtype) for x, a in zip(self.data, arrays, strict=True)}
+        data = [np.asarray(a, x.dtype) for x, a in zip(self.data, arrays, strict=True)]
+        summands = self._values(tape, self.summands, [self.point, *self.data], tape.point, *data)
+        terms = np.concatenate([tape.places(x).ravel() for x in summands])
+        return tape.program(terms, np.full(len(terms), weights, float))
+
+    def _values(
+        self, tape: Tape, outputs: Sequence[Variable], inputs: Sequence[Variable], *given: Any
+    ) -> list[Any]:
+        """Run a graph on values that are traced or known."""
+        values = dict(zip(inputs, given, strict=True))
 
         def read(variable: Variable) -> Any:
             return variable.data if isinstance(variable, Constant) else values[variable]
 
-        for node in self.nodes:
-            inputs = [read(x) for x in node.inputs]
-            if any(isinstance(x, Traced) for x in inputs):
-                values[node.outputs[0]] = self._traced(tape, node, inputs)
+        for node in self.nodes(tuple(outputs), tuple(inputs)):
+            operands = [read(x) for x in node.inputs]
+            if not any(isinstance(x, Traced) for x in operands):
+                results = self.function(node)(*operands)
+            elif is_plain_loop(node.op):
+                results = self._unrolled(tape, self.loop(node), operands)
             else:
-                values.update(zip(node.outputs, self.function(node)(*inputs), strict=True))
-        terms = np.concatenate([tape.places(read(x)).ravel() for x in self.summands])
-        return tape.program(terms, np.full(len(terms), weights, float))
+                results = [self._traced(tape, node, operands)]
+            values.update(zip(node.outputs, results, strict=True))
+        return [read(x) for x in outputs]
+
+    def _unrolled(self, tape: Tape, loop: Loop, operands: list[Any]) -> list[Traced]:
+        """Write out every step of a loop. Its body is traced once, and then copied."""
+        operands = [x if isinstance(x, Traced) else np.asarray(x) for x in operands]
+        invariant = self._values(tape, loop.invariant, loop.fixed, *loop.arguments(operands)[-1])
+        inputs = [*loop.invariant, *loop.changing]
+        body = functools.partial(self._values, tape, loop.outputs, inputs, *invariant)
+        traced = functools.cache(lambda *shapes: tape.repeatable(body, shapes))
+
+        def step(*places: np.ndarray) -> list[np.ndarray]:
+            return traced(*(x.shape for x in places))(*places)
+
+        return list(map(Traced, loop.run(operands, step, tape.places)))
 
     def _traced(self, tape: Tape, node: Apply, inputs: list[Any]) -> Any:
         """Return the result of a node that has a traced input."""

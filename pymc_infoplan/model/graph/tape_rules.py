@@ -5,7 +5,7 @@ operation's exact class. Operands are `Traced`, or else arrays of known numbers.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,10 +60,41 @@ class Tape:
             _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
             if len(first) <= min(MAX_SHARED, every.size // 2):
                 code, numbers, index = code[first], numbers[first], inverse
+        return Traced((self._append(code, numbers) + index).reshape(every.shape))
+
+    def _append(self, code: np.ndarray, numbers: np.ndarray) -> int:
+        """Add instructions, and return the place of the first."""
         self._code.append(code)
         self._numbers.append(numbers)
         self._length += len(code)
-        return Traced((self._length - len(code) + index).reshape(every.shape))
+        return self._length - len(code)
+
+    def repeatable(
+        self, trace: Callable[..., Sequence[Any]], shapes: Sequence[tuple[int, ...]]
+    ) -> Callable[..., list[np.ndarray]]:
+        """Trace a function of arrays of these shapes once, and return one that copies its work.
+
+        That takes the places of other arguments, and gives those of the results.
+        """
+        start = self._length
+        holes = [self.write(tm.COLUMN, number=np.zeros(shape)) for shape in shapes]
+        written = len(self._code)
+        results = [self.places(x) for x in trace(*holes)]
+        code = np.concatenate([np.zeros((0, 4), int), *self._code[written:]])
+        numbers = np.concatenate([np.zeros(0), *self._numbers[written:]])
+
+        def again(*arguments: np.ndarray) -> list[np.ndarray]:
+            if self._length + len(code) > MAX_INSTRUCTIONS:
+                raise Untraceable("too many instructions")
+            new = np.concatenate([*map(np.ravel, arguments), self._length + np.arange(len(code))])
+
+            def moved(places: np.ndarray) -> np.ndarray:
+                return np.where(places < start, places, new[np.maximum(places - start, 0)])
+
+            self._append(np.column_stack([code[:, 0], moved(code[:, 1:])]), numbers)
+            return list(map(moved, results))
+
+        return again
 
     def places(self, value: Any) -> np.ndarray:
         """Return the instructions that give a value, writing them if it is a known one."""

@@ -16,14 +16,15 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor.graph import Variable
-from pytensor.graph.traversal import ancestors
+from pytensor.graph import Apply, Variable
+from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.random.type import RandomType
 
 from pymc_infoplan.errors import ModelError
 from pymc_infoplan.model.graph import evaluate
 from pymc_infoplan.model.graph.batching import batch, batched_like
 from pymc_infoplan.model.graph.evaluate import ONE_AT_A_TIME, Function
+from pymc_infoplan.model.graph.loops import MAX_KEPT, is_plain_loop, stored
 from pymc_infoplan.model.graph.rewriting import depends, is_tensor
 
 Axes = Mapping[Variable, Sequence[int | None]]
@@ -41,7 +42,8 @@ def vectorised(outputs: Sequence[Variable], axes: Axes, probes: Sequence[np.ndar
     if any(isinstance(x.type, RandomType) for x in ancestors(list(outputs))):
         raise ModelError(
             "An expression in the model contains a random draw that is not one of its variables, "
-            "so it has no one value. Give that draw a name in the model."
+            "so it has no one value. Give that draw a name in the model. If it is a variable that "
+            "the step of a scan uses, pass it to that in non_sequences."
         )
     with ONE_AT_A_TIME:
         expected = _expected(outputs, axes, probes)
@@ -76,7 +78,35 @@ def at_once(outputs: Sequence[Variable], axes: Axes) -> Function:
         pt.atleast_Nd(x, n=core.ndim + _depth(axes))
         for x, core in zip(batch(outputs, new), outputs, strict=True)
     ]
-    return evaluate.for_particles([new.get(x, x) for x in axes], batched)
+    function = evaluate.for_particles([new.get(x, x) for x in axes], batched)
+    loops = [node for node in toposort(list(outputs)) if is_plain_loop(node.op)]
+    return _in_pieces(function, outputs, axes, loops) if loops and _depth(axes) else function
+
+
+def _in_pieces(
+    function: Function, outputs: Sequence[Variable], axes: Axes, loops: Sequence[Apply]
+) -> Function:
+    """Split the longest axis, so that the steps of loops, which no result shows, fit in memory."""
+    sizes, along = list(map(stored, loops)), _varying([x.outputs[0] for x in loops], axes)
+    varying = _varying(outputs, axes)
+
+    def split(*arrays: np.ndarray) -> list[np.ndarray]:
+        lengths = _lengths(axes, arrays)
+        axis, kept = int(np.argmax(lengths)), sizes @ np.where(along, lengths, 1).prod(axis=1)
+        pieces = min(lengths[axis], -(-kept // MAX_KEPT))
+        if pieces <= 1:
+            return function(*arrays)
+        columns = (
+            np.array_split(x, pieces, axis) if own and x.shape[axis] > 1 else [x] * pieces
+            for x, own in zip(arrays, axes.values(), strict=True)
+        )
+        parts = zip(*map(function, *columns), strict=True)
+        return [
+            np.concatenate(part, axis) if moves[axis] else part[0]
+            for part, moves in zip(parts, varying, strict=True)
+        ]
+
+    return split
 
 
 def _along_first_axis(outputs: Sequence[Variable], axes: Axes) -> Function:

@@ -47,15 +47,15 @@ class Likelihood(ABC):
         """Return the shape of an outcome, and whether its values are whole numbers."""
 
     @abstractmethod
-    def term(self, runs: Runs, given: Runs) -> Term:
-        """Return log p(outcomes of `runs` | point, `given`)."""
+    def term(self, runs: Runs, given: Runs, often: bool = False) -> Term:
+        """Return log p(outcomes of `runs` | point, `given`), to evaluate once or `often`."""
 
     @abstractmethod
     def pointwise(self, points: np.ndarray, runs: Runs) -> np.ndarray:
         """Return log p(outcome of a run | point, all the other runs), (N, runs)."""
 
     @abstractmethod
-    def has_gradient(self, runs: Runs) -> bool:
+    def has_gradient(self, runs: Runs, often: bool = False) -> bool:
         """Return whether the term for these runs can give one."""
 
     @abstractmethod

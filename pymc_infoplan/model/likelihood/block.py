@@ -1,6 +1,6 @@
 """The log likelihood of distinct runs of one shape, by the evaluator that suits their number.
 
-The choice depends on the runs alone, so a resumed study makes the same one.
+The choice depends on the runs and their use alone, so a resumed study makes the same one.
 """
 
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ class Block:
     outcomes: np.ndarray  # (R, 1, Y)
     counts: np.ndarray  # (R,), how often each run was seen
     inputs: list[np.ndarray]  # each (R, ...)
+    often: bool
+    """Whether it will be evaluated many times, which repays a tape at any size."""
 
     @property
     def _width(self) -> int:
@@ -28,7 +30,7 @@ class Block:
 
     @once
     def _tape(self) -> Term | None:
-        if not repays_tape(len(self.functions.latents.initial), self._width):
+        if not (self.often or repays_tape(len(self.functions.latents.initial), self._width)):
             return None
         return self.functions.tape(self.outcomes, self.counts, *self.inputs)
 

@@ -83,7 +83,7 @@ class DependentRows(Likelihood):
                 residuals = solve_lower(lower, (values - mean[:, :n])[..., None])[..., 0]
             yield part, mean, covariance, lower, residuals
 
-    def term(self, runs: Runs, given: Runs) -> Term:
+    def term(self, runs: Runs, given: Runs, often: bool = False) -> Term:
         known, old = [*given, *runs], len(given)
         if not runs:
             return lambda points, gradient: [np.zeros(len(points))]
@@ -109,7 +109,7 @@ class DependentRows(Likelihood):
             result[part] = 0.5 * (np.log(precision / (2 * np.pi)) - pull**2 / precision)
         return result
 
-    def has_gradient(self, runs: Runs) -> bool:
+    def has_gradient(self, runs: Runs, often: bool = False) -> bool:
         return False
 
     def _after(self, given: Runs, tables: Sequence[Columns]) -> list[np.ndarray]:

@@ -104,18 +104,18 @@ class IndependentRows(Likelihood):
         quantity = self.experiment(self.encode(stack([action]))).outcomes[name]
         return quantity.shape, is_discrete(quantity.template)
 
-    def _blocks(self, runs: Runs) -> list[Block]:
+    def _blocks(self, runs: Runs, often: bool) -> list[Block]:
         """Return the runs as blocks. Each stage of an update asks for the same few sets of runs."""
-        key = (self.nodes, *map(id, runs))
+        key = (self.nodes, often, *map(id, runs))
         with ONE_AT_A_TIME:
             # The runs are kept too, so that no others can take their ids.
-            found = self._recent.pop(key, None) or (tuple(runs), self._grouped(runs))
+            found = self._recent.pop(key, None) or (tuple(runs), self._grouped(runs, often))
             self._recent[key] = found
             if len(self._recent) > RECENT:
                 del self._recent[next(iter(self._recent))]
         return found[1]
 
-    def _grouped(self, runs: Runs) -> list[Block]:
+    def _grouped(self, runs: Runs, often: bool) -> list[Block]:
         """Group runs of equal shapes, and count equal runs once."""
         groups: dict[Any, list[Run]] = defaultdict(list)
         for run in runs:
@@ -131,14 +131,15 @@ class IndependentRows(Likelihood):
             index = [position[row] for row in counts]
             outcomes = np.concatenate(flat[: len(parts)], axis=1, dtype=float)[index, None]
             inputs = [column[index] for column in encoded.values()]
-            blocks.append(Block(functions, outcomes, np.fromiter(counts.values(), float), inputs))
+            times = np.fromiter(counts.values(), float)
+            blocks.append(Block(functions, outcomes, times, inputs, often))
         return blocks
 
     def _shapes(self, run: Run) -> InputShapes:
         return tuple(getattr(run.action[name], "shape", ()) for name in self.inputs)
 
-    def term(self, runs: Runs, given: Runs) -> Term:
-        blocks = self._blocks(runs)
+    def term(self, runs: Runs, given: Runs, often: bool = False) -> Term:
+        blocks = self._blocks(runs, often)
 
         def term(points: np.ndarray, gradient: bool) -> list[np.ndarray]:
             if len(blocks) == 1:
@@ -166,8 +167,8 @@ class IndependentRows(Likelihood):
                 result[:, index] = functions.pairs(points, outcomes, *encoded.values())[:, 0].T
         return result
 
-    def has_gradient(self, runs: Runs) -> bool:
-        return all(block.has_gradient for block in self._blocks(runs))
+    def has_gradient(self, runs: Runs, often: bool = False) -> bool:
+        return all(block.has_gradient for block in self._blocks(runs, often))
 
     def predict(self, points: np.ndarray, given: Runs, actions: Columns) -> Predictive:
         return self._predict(np.asfortranarray(points), actions, measured(actions, self.names))

@@ -37,7 +37,8 @@ SCALAR_OPS = {
 
 
 def pytensors(inputs, outputs):
-    return pytensor.function(inputs, outputs, mode=Mode("py", None), on_unused_input="ignore")
+    with pytensor.config.change_flags(cxx=""):  # or the body of a loop is compiled
+        return pytensor.function(inputs, outputs, mode=Mode("py", None), on_unused_input="ignore")
 
 
 def performed(node, values):

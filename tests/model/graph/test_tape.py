@@ -12,6 +12,7 @@ from pytensor.raise_op import Assert
 from pytensor.tensor.elemwise import Elemwise
 from scipy import special, stats
 
+import pymc_infoplan as ip
 from pymc_infoplan.model.graph import tape, tape_machine, tape_rules
 from pymc_infoplan.model.graph.latents import Latents
 from pymc_infoplan.model.graph.rewriting import inline, simplify
@@ -204,9 +205,14 @@ def test_a_dose_of_zero_leaves_the_gradient_finite():
     np.testing.assert_allclose(gradients[:, 0], 2 * (0.9 - mean) * mean * (1 - mean) * distance)
 
 
-def test_a_small_model_writes_no_tape(monkeypatch):
-    written = []
-    monkeypatch.setattr(tape.Tracer, "__init__", lambda *x: written.append(x))
+def test_a_small_model_writes_tapes_only_to_move_or_to_search(monkeypatch):
+    written, program = [], tape.Tracer.program
+    monkeypatch.setattr(tape.Tracer, "program", lambda *x: written.append(x) or program(*x))
+    ip.plan_next_action(line_model(), {"x": [1.0]}, progressbar=False)
+    assert not written
     study, x = planner(line_model(), {"x": [1.0]}), np.linspace(-1, 1, 100)
     study.tell(pd.DataFrame({"x": x, "y": x}))
-    assert study.diagnostics["resampled"].sum() and not written
+    assert study.diagnostics["resampled"].sum() and written
+    written.clear()
+    study.tell({"x": 0.5}, 0.5)
+    assert not study.diagnostics["resampled"].iloc[-1] and not written

@@ -1,0 +1,188 @@
+"""Run a `scan`, such as an ODE solver, for all particles at once.
+
+PyTensor batches a loop by compiling it, and running it for one particle after another. Here its
+body is batched instead, so each step is a few operations on whole arrays, and nothing is compiled.
+A loop has only the leading axes of its own inputs: a solution that does not depend on the action
+is found once for all actions, which then index it.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from pytensor.graph import Apply, Constant, Variable
+from pytensor.graph.traversal import toposort
+from pytensor.scan.op import Scan
+
+from pymc_infoplan.model.graph.batching import batch, batched_like
+from pymc_infoplan.model.graph.rewriting import is_tensor, rewrite_nodes, simplify, unchecked
+
+MAX_KEPT = 2**22
+"""About the most numbers that a loop keeps at once. Its latest serve the next block of actions."""
+USUAL_STEPS = 256
+"""Stands for a number of steps that the graph does not state."""
+
+Function = Callable[..., list[Any]]
+
+
+def is_plain_loop(op: Any) -> bool:
+    """Return whether an operation is a loop over arrays, batched or not, that cannot stop early."""
+    op = getattr(op, "core_op", op)
+    return (
+        type(op) is Scan
+        and not (op.info.as_while or op.info.n_untraced_sit_sot)
+        and all(map(is_tensor, op.inner_inputs))
+    )
+
+
+def steps(node: Apply) -> int:
+    """Return about how many steps a loop for one particle takes."""
+    count = node.inputs[0]
+    return int(count.data) if isinstance(count, Constant) else USUAL_STEPS
+
+
+def stored(node: Apply) -> int:
+    """Return about how many numbers a loop for one particle keeps, over all its steps."""
+    return steps(node) * sum(math.prod(n or 1 for n in x.type.shape[1:]) for x in node.outputs)
+
+
+@functools.lru_cache(maxsize=32)
+def _body(op: Scan) -> tuple[list[Variable], list[Variable]]:
+    """Return a private and stabilised copy of a loop's body. Several functions share one loop."""
+    inputs = [x.type() for x in op.inner_inputs]
+    outputs = rewrite_nodes(
+        op.inner_outputs, unchecked, dict(zip(op.inner_inputs, inputs, strict=True))
+    )
+    return inputs, simplify(outputs)
+
+
+class Loop:
+    """A node for which `is_plain_loop` holds, with its body batched as the node is.
+
+    Attributes
+    ----------
+    changing, fixed
+        The body's inputs: a row of each sequence and each state at each of its taps; and the rest.
+    invariant
+        What the body reads that is the same at every step, as expressions in `fixed`.
+    outputs
+        The new states, and then the rows that are not fed back.
+    """
+
+    def __init__(self, node: Apply) -> None:
+        op = getattr(node.op, "core_op", node.op)
+        self.info, self.results = op.info, [x.type for x in node.outputs]
+        self.depth = 0 if op is node.op else node.op.batch_ndim(node)
+        own, *axes = (
+            [1 if single else None for single in x.broadcastable[: self.depth]]
+            for x in (node.outputs[0], *node.inputs)
+        )
+        self._varies = [None in pattern for pattern in axes]
+        _, sequences, _, _, fixed = self._parts(axes)
+        changing = [*sequences, *[own] * sum(map(len, op.info.tap_array))]
+        inputs, outputs = _body(op)
+        patterns = zip(inputs, [*changing, *fixed], strict=True)
+        new = {x: batched_like(x, pattern) for x, pattern in patterns if None in pattern}
+        inputs, self.outputs = [new.get(x, x) for x in inputs], batch(outputs, new)
+        self.changing, self.fixed = inputs[: len(changing)], inputs[len(changing) :]
+        self.invariant = _invariant(self.outputs, self.changing)
+
+    def _parts(self, values: Sequence[Any]) -> list[list[Any]]:
+        """Split the node's inputs: steps, sequences, states, lengths of outputs, and the rest."""
+        counts = [0, 1, self.info.n_seqs, len(self.info.tap_array), self.info.n_nit_sot]
+        ends = [*itertools.accumulate(counts), len(values)]
+        return [list(values[start:stop]) for start, stop in itertools.pairwise(ends)]
+
+    def arguments(self, values: Sequence[Any]) -> list[list[Any]]:
+        """Split the node's inputs, and drop the leading axes of those that do not vary."""
+        same = (*[0] * self.depth, ...)
+        pairs = zip(values, self._varies, strict=True)
+        return self._parts([x if varies else x[same] for x, varies in pairs])
+
+    def starts(self, values: Sequence[Any]) -> list[Any]:
+        """Return the given rows of each state. Its other rows are only room, and hold anything."""
+        leading, whole = [slice(None)] * self.depth, self.info.n_mit_mot
+        return [
+            x if i < whole else x[(*leading, slice(-min(self.info.tap_array[i])))]
+            for i, x in enumerate(self._parts(values)[2])
+        ]
+
+    def run(
+        self, values: Sequence[Any], step: Function, as_array: Callable[[Any], np.ndarray]
+    ) -> list[np.ndarray]:
+        """Return the node's outputs, given a function from `changing` to `outputs`.
+
+        `as_array` gives sequences and states the form in which `step` takes them.
+        """
+        info, depth = self.info, self.depth
+        shape = np.broadcast_shapes(*(x.shape[:depth] for x in values))
+        [count], sequences, _, lengths, _ = self.arguments(values)
+        count, sequences = int(count), list(map(as_array, sequences))
+        starts = list(map(as_array, self.starts(values)))
+        axes = [depth * varies for varies in self._parts(self._varies)[1]]
+        if count < 0 or any(x.shape[axis] < count for x, axis in zip(sequences, axes, strict=True)):
+            raise ValueError(f"A scan cannot take {count} steps along its sequences.")
+        lengths = [*(x.shape[depth] for x in self._parts(values)[2]), *map(int, lengths)]
+        firsts = [*(-min(taps) for taps in info.tap_array), *[0] * info.n_nit_sot]
+
+        def room(i: int, core: tuple[int, ...], dtype: Any) -> np.ndarray:
+            return np.zeros((max(lengths[i], firsts[i] + count), *shape, *core), dtype)
+
+        paths = [room(i, x.shape[depth + 1 :], x.dtype) for i, x in enumerate(starts)]
+        for path, start in zip(paths, starts, strict=True):
+            path[: start.shape[depth]] = np.moveaxis(start, depth, 0)
+        written = [*info.mit_mot_out_slices, *[[0]] * (len(lengths) - info.n_mit_mot)]
+        reads, writes = (
+            [(i, firsts[i] + tap) for i, own in enumerate(taps) for tap in own]
+            for taps in (info.tap_array, written)
+        )
+        same: Any = (...,) if any(self._varies) else (*[0] * depth, ...)
+        for t in range(count):
+            rows = (x[(*[slice(None)] * n, t, ...)] for x, n in zip(sequences, axes, strict=True))
+            results = step(*rows, *(paths[i][(t + k, *same)] for i, k in reads))
+            if info.n_mit_mot:  # as in a gradient, whose results may be views of what they replace
+                results = list(map(np.array, results))
+            for (i, k), result in zip(writes, results, strict=True):
+                if i == len(paths):
+                    core = self.results[i].ndim - depth - 1
+                    paths.append(room(i, result.shape[result.ndim - core :], result.dtype))
+                paths[i][t + k] = result
+        for kind in self.results[len(paths) :]:  # no step was taken
+            paths.append(np.zeros((0, *shape, *[0] * (kind.ndim - depth - 1)), kind.dtype))
+        pairs = zip(paths, lengths, strict=True)
+        return [np.moveaxis(path[max(len(path) - n, 0) :], 0, depth) for path, n in pairs]
+
+
+def _invariant(outputs: Sequence[Variable], changing: Sequence[Variable]) -> list[Variable]:
+    """Return the largest expressions in a graph that depend on none of `changing`."""
+    varying, read = set(changing), list(outputs)
+    for node in toposort(list(outputs)):
+        if not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
+            read += node.inputs
+    return [x for x in dict.fromkeys(read) if x not in varying and not isinstance(x, Constant)]
+
+
+def loop_function(node: Apply, evaluator: Callable[..., Function]) -> Function:
+    """Return a function from the values of a plain loop's inputs to those of its outputs."""
+    loop = Loop(node)
+    before = evaluator(loop.fixed, loop.invariant)
+    step = evaluator([*loop.invariant, *loop.changing], loop.outputs)
+    latest: tuple[Any, list[np.ndarray]] = None, []
+
+    def function(*arrays: Any) -> list[np.ndarray]:
+        nonlocal latest
+        values = list(map(np.asarray, arrays))
+        count, sequences, _, lengths, fixed = loop.arguments(values)
+        given = (*count, *sequences, *loop.starts(values), *lengths, *fixed)
+        key = [x.shape for x in values], [x.tobytes() for x in given]
+        known, results = latest
+        if key != known:
+            results = loop.run(values, functools.partial(step, *before(*fixed)), np.asarray)
+            latest = (key, results) if sum(map(np.size, results)) <= MAX_KEPT else (None, [])
+        return results
+
+    return function
