@@ -15,7 +15,8 @@ import pymc_infoplan as ip
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NOT_PYTHON = {"bash", "text", "{eval-rst}", "{toctree}"}
-OPTIONAL = {"bambi.md": "bambi"}
+ELSEWHERE = {"bambi.md"}
+"""Run by the tests of an optional package, which go on from its results."""
 
 
 def blocks(page):
@@ -25,6 +26,15 @@ def blocks(page):
 
 def python_blocks(page):
     return [block for block in blocks(page) if block.info == "python"]
+
+
+def run_page(page):
+    names = {"__name__": "__main__"}
+    for block in python_blocks(page):
+        padding = "\n" * (block.map[0] + 1)  # so that a traceback gives the page's own line
+        exec(compile(padding + block.content, page, "exec"), names)
+    plt.close("all")
+    return names
 
 
 def page_id(page):
@@ -53,16 +63,14 @@ CLAIMS = {
 }
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=page_id)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if python_blocks(page) and page.name not in ELSEWHERE],
+    ids=page_id,
+)
 def test_a_page_runs(page, tmp_path, monkeypatch):
-    if page.name in OPTIONAL:
-        pytest.importorskip(OPTIONAL[page.name])
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
-    for block in python_blocks(page):
-        padding = "\n" * (block.map[0] + 1)  # so that a traceback gives the page's own line
-        exec(compile(padding + block.content, page, "exec"), names)
-    plt.close("all")
+    names = run_page(page)
     if page.name in CLAIMS:
         CLAIMS[page.name](names)
 

@@ -25,6 +25,7 @@ from pymc_infoplan.model.experiment.inputs import (
     labels_of,
     read_input,
 )
+from pymc_infoplan.model.experiment.series import is_series
 from pymc_infoplan.model.graph.distributions import leaves
 from pymc_infoplan.model.graph.latents import Latents, constant_value
 from pymc_infoplan.model.graph.rewriting import depends
@@ -302,6 +303,12 @@ def _check_again(rv: Variable, values: np.ndarray | None) -> None:
         raise OptionError(
             f"again=True takes every row of {rv.name!r} for data, but it has no observed values. "
             "Leave again out, to measure each row for the first time."
+        )
+    if is_series(rv):
+        raise ModelError(
+            f"again=True needs rows that are independent given the latents, and {rv.name!r} is a "
+            "series with one value at each time. To choose among future or missing times, give it "
+            f"a row for each, with any value, and use ip.Rows({rv.name!r}, measured=is_known)."
         )
     if rv.ndim == 1 and isinstance(rv.owner.op, pm.MvNormal):
         raise ModelError(

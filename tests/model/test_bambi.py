@@ -1,6 +1,5 @@
 """Bambi models, against Bambi's own predictions."""
 
-import functools
 import inspect
 
 import numpy as np
@@ -11,6 +10,7 @@ from scipy import stats
 
 import pymc_infoplan as ip
 from tests.helpers import assert_scores, draws, planner, rough_planner, run_density, table_mi
+from tests.test_manual import ROOT, run_page
 
 bmb = pytest.importorskip("bambi")
 
@@ -28,8 +28,9 @@ DATA = pd.DataFrame(
         "choice": RNG.choice(["bus", "car", "foot"], N),
         "stars": pd.Categorical(RNG.permutation(np.resize([1, 2, 3], N)), ordered=True),
         "status": np.resize(["none", "right"], N),
+        "y": RNG.normal(size=N),
     }
-).eval("y = x + 2 * (site == 'west') + @RNG.normal(size=@N)")
+)
 NEW = DATA.iloc[[0, 13, 20, 34]].assign(x=[1.05, 3.3, 9.5, 6.1], w=[2.5, 7, 18, 11])
 BUILDS_HSGP = "drop_first" in inspect.signature(pm.gp.HSGP).parameters
 
@@ -79,36 +80,32 @@ def test_new_rows_have_the_density_that_bambi_predicts(formula):
             study.ask({"x": [300], "w": 5, "diet": "fat"})
 
 
-@functools.cache
-def fitted():
-    model = bmb.Model("y ~ x + diet + (1 | site)", DATA)
-    return model, model.fit(
-        draws=500, tune=300, chains=2, cores=1, random_seed=1, progressbar=False
-    )
-
-
-def test_a_fit_serves_as_it_is_and_a_new_group_follows_its_prior(tmp_path):
-    model, idata = fitted()
-    rows = ip.grid(x=[0, 15], diet=["fat"], site=["west", "moon"])
-    study = planner(model, rows, idata=idata, draws=500, chains=2)
-    theirs = {x: v.to_numpy().reshape(1000, -1) for x, v in idata.posterior.items()}
-    assert draws(study, "Intercept").mean() == pytest.approx(theirs["Intercept"].mean(), abs=0.05)
+def test_the_manuals_fit_serves_as_it_is_and_a_new_group_follows_its_prior(tmp_path):
+    page = run_page(ROOT / "docs" / "bambi.md")
+    model, study, rows = page["model"], page["planner"].copy(), page["rows"]
+    study.undo()
+    theirs = {x: v.to_numpy().reshape(1000, -1) for x, v in page["idata"].posterior.items()}
+    assert draws(study, "Intercept").mean() == pytest.approx(theirs["Intercept"].mean(), abs=0.1)
 
     new = theirs["1|site_sigma"] * np.random.default_rng(0).normal(size=(1000, 1))
-    effects = np.where(rows.site == "west", theirs["1|site"][:, 3:], new)
-    means = theirs["Intercept"] + theirs["x"] * rows.x.to_numpy() + effects
-    grid, weights = np.arange(-15, 35, 0.1)[:, None], np.full(1000, 1e-3)
+    means = theirs["Intercept"] + np.where(rows.site == "east", theirs["1|site"][:, :1], new)
+    means += (
+        theirs["dose"] * rows.dose.to_numpy() + theirs["diet"] * (rows.diet == "lean").to_numpy()
+    )
+    grid, weights = np.arange(-20, 40, 0.1)[:, None], np.full(1000, 1e-3)
     tables = (0.1 * stats.norm.pdf(grid, x, theirs["sigma"][:, 0]) for x in means.T)
-    assert_scores(study.ask(), [table_mi(table, weights) for table in tables], 0.05)
+    assert_scores(page["plan"], [table_mi(table, weights) for table in tables], 0.05)
 
     study.add_levels(site=["mars"])
-    study.tell({"x": 0, "diet": "fat", "site": "mars"}, 2.0)
+    study.tell({"dose": 15, "diet": "fat", "site": "mars"}, 10.5)
     study.save(tmp_path / "study.nc")
     resumed = ip.Planner.load(tmp_path / "study.nc", model)
-    pd.testing.assert_frame_equal(resumed.ask().scores, study.ask().scores)
-    assert resumed.posterior("1|site[mars]").mean() > resumed.posterior("1|site[moon]").mean() + 0.3
+    np.testing.assert_array_equal(draws(resumed, "1|site"), draws(study, "1|site"))
+    assert (
+        resumed.posterior("1|site[mars]").mean() > resumed.posterior("1|site[coast]").mean() + 0.3
+    )
     with pytest.raises(ip.ActionError, match=r"add_levels\(site="):
-        study.tell({"x": 0, "diet": "fat", "site": "wets"}, 2.0)
+        study.tell({"dose": 15, "diet": "fat", "site": "wets"}, 2.0)
 
 
 @pytest.mark.parametrize(

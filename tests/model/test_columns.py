@@ -127,6 +127,15 @@ def test_labels_get_the_models_own_codes(kind):
     np.testing.assert_array_equal(made_for(model, DATA, NEW), np.array(INDEXES[kind](NEW)) ** 2)
 
 
+def test_a_column_of_positions_is_not_taken_for_labels_that_are_numbers():
+    data = DATA.assign(day=np.arange(N) % 3)
+    with pm.Model(coords={"days": [1, 2, 3]}) as model:
+        value = pm.Deterministic("value", pm.math.constant([10, 20, 30]), dims="days")
+        made = pm.Deterministic("made", value[data.day.to_numpy()])
+        pm.Normal("y", made * pm.Normal("b"), observed=DATA.y)
+    assert made_for(model, data, pd.DataFrame({"day": [2, 0]})).tolist() == [30, 10]
+
+
 def test_a_stored_form_of_a_column_gives_way_to_the_action():
     stored = DATA.assign(dose_z=z(DATA.dose, DATA.dose))
     model, expected = model_of(stored.dose_z), z(NEW.dose, DATA.dose)

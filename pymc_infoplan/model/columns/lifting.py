@@ -16,7 +16,7 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.shape import Shape
 
 from pymc_infoplan.core.matches import Match
-from pymc_infoplan.errors import ModelError, listed, warn
+from pymc_infoplan.errors import ModelError, is_number, listed, warn
 from pymc_infoplan.model.columns.matching import Array, explain, usable_columns
 from pymc_infoplan.model.columns.steps import Rank, Series, Step, is_same
 from pymc_infoplan.model.experiment.inputs import (
@@ -159,6 +159,8 @@ class _Inputs:
             if looked_up := [step.text for _, step in own if step.function is None]:
                 self.codes[name], labels = _numbering(series, own)
                 why = f". The model has {looked_up[0]}, and data= shows that only for these"
+            elif numbered := [x.indexes for x, _ in own if x.indexes and _is_shifted(x.indexes)]:
+                labels = tuple(range(len(numbered[0])))  # the column holds positions, not labels
             values = self.codes[name] if name in self.codes else widened(np.array(series.numbers))
             counts = (x.values.dtype.kind in "iu" and y.rank == Rank.SAME for x, y in own)
             if values.dtype.kind == "f" and any(counts):
@@ -190,6 +192,10 @@ class _Inputs:
         if rows.dtype.kind == "f" or result.dtype == "bool":
             result = result.astype(widened(rows).dtype.name)
         return pt.moveaxis(result, 0, array.axis)
+
+
+def _is_shifted(labels: Sequence[Any]) -> bool:
+    return any(is_number(label) and label != position for position, label in enumerate(labels))
 
 
 def _stacked(vectors: Sequence[Variable], shape: tuple[int, ...]) -> Variable:

@@ -8,6 +8,7 @@ from pytensor.graph import Variable
 
 from pymc_infoplan.core.rows import ROW
 from pymc_infoplan.errors import ModelError
+from pymc_infoplan.model.experiment import series
 from pymc_infoplan.model.experiment.effects import is_row_effect
 from pymc_infoplan.model.experiment.experiment import Experiment, JointRows, Quantity
 from pymc_infoplan.model.graph.distributions import batch_ndim, leaves
@@ -23,10 +24,14 @@ def experiment_from_rows(model: pm.Model, rv: Variable, own: OwnValues) -> Exper
         mean, covariance = rv.owner.op.dist_params(rv.owner)
         mean = pt.broadcast_to(mean, shape)[rows]
         return JointRows(rv.name, {ROW: rows}, mean, covariance[rows[:, None], rows])
+    if series.is_series(rv):
+        rows = pt.lvector(ROW)
+        return JointRows(rv.name, {ROW: rows}, *series.moments_at(rv, shape[0], rows))
     if not batch_ndim(rv):
         raise ModelError(
-            f"ip.Rows needs an outcome with independent rows along its first axis, or one "
-            f"MvNormal vector. {rv.name!r} is a single draw of shape {shape}."
+            "ip.Rows needs an outcome with independent rows along its first axis, or one vector "
+            f"that is an MvNormal, or an AR or a random walk of Normal terms. {rv.name!r} is a "
+            f"single draw of shape {shape}. {series.FORM}"
         )
     row = pt.lscalar(ROW)
     return Experiment({ROW: row}, {rv.name: _one_row(model, rv, own, row, {})}, {})

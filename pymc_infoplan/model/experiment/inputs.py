@@ -3,10 +3,12 @@
 import numbers
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.compile.ops import ViewOp
@@ -159,6 +161,9 @@ class Input:
         for text in (str(value), *((str(int(value)), str(float(value))) if whole else ())):
             if text in codes:
                 return codes[text]
+        if not number and isinstance((self.labels or [None])[0], pd.Timestamp):
+            with suppress(KeyError, TypeError, ValueError):
+                return codes[str(pd.Timestamp(value))]
         if not number or self.only_labels:
             raise self._error(value, self._expected)
         return value
@@ -274,8 +279,14 @@ def lookups(variable: Variable, graph: Sequence[Variable]) -> list[tuple[Apply, 
 
 
 def labels_of(model: pm.Model, dim: str) -> tuple[Any, ...]:
-    """Return the labels of a dimension, with numbers as Python's own."""
-    return tuple(x.item() if isinstance(x, np.number) else x for x in model.coords[dim])
+    """Return the labels of a dimension, with numbers as Python's own and times as pandas'."""
+    return tuple(map(_plain_label, model.coords[dim]))
+
+
+def _plain_label(label: Any) -> Any:
+    if isinstance(label, np.datetime64) and np.datetime_data(label.dtype)[0] != "D":
+        return pd.Timestamp(label)
+    return label.item() if isinstance(label, np.number) else label
 
 
 def dims_along(model: pm.Model, variable: Variable, axis: int) -> Iterator[str]:

@@ -19,19 +19,16 @@ from pytensor.graph.traversal import toposort
 from pymc_infoplan.core.compat import restore_histories
 from pymc_infoplan.errors import ModelError
 from pymc_infoplan.model.graph.distributions import is_random
-from pymc_infoplan.model.graph.rewriting import depends, is_tensor
+from pymc_infoplan.model.graph.lowering import has_named_dims, lowered
+from pymc_infoplan.model.graph.rewriting import depends
 
 Parts = TypeVar("Parts")
 
 
 def pickled(model: pm.Model) -> bytes:
     """Return the model as it stands now, data included, after checking its kind."""
-    for name, variable in model.named_vars.items():
-        if not is_tensor(variable):
-            raise ModelError(
-                f"{name!r} is a pymc.dims variable, which cannot be planned on yet. "
-                "Write the model with pm.Normal(..., dims=...) and the like."
-            )
+    if has_named_dims(model):
+        model = lowered(model)
     for rv in model.basic_RVs:
         kinds = {cls.__name__ for cls in type(rv.owner.op).__mro__}
         if kinds & {"MinibatchRandomVariable", "SimulatorRV"}:

@@ -457,19 +457,6 @@ def test_a_discrete_latent_per_observation_is_summed_out():
     )
 
 
-def test_pymc_dims_is_refused_clearly():
-    pmd = pytest.importorskip("pymc.dims")
-    with pm.Model(coords={"obs": range(4)}) as model:
-        pmd.Normal(
-            "y",
-            pmd.Normal("b") * pmd.Data("x", X, dims="obs"),
-            1,
-            observed=pmd.as_xtensor(Y, dims=("obs",)),
-        )
-    with pytest.raises(ip.InfoplanError, match=r"pymc\.dims"):
-        planner(model, {"x": NEW})
-
-
 def test_imputed_outcomes_are_refused_clearly():
     with pm.Model() as model, pytest.warns(pm.exceptions.ImputationWarning):
         pm.Normal("y", pm.Normal("b") * pm.Data("x", X), 1, observed=[1, np.nan, 2, 3])
