@@ -26,6 +26,10 @@ class UnusedInputs(ModelError):
         self.names = list(names)
 
 
+class NoRoute(ModelError):
+    """New runs cannot be described in the way that was tried. Another may serve."""
+
+
 class ActionError(InfoplanError):
     """An action or a set of candidates does not fit the model."""
 

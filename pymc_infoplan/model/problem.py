@@ -26,15 +26,23 @@ from pymc_infoplan.core.runs import (
     take,
 )
 from pymc_infoplan.eig.predictive import Predictive
-from pymc_infoplan.errors import InfoplanError, ModelError, NotGaussian, OptionError, listed, warn
+from pymc_infoplan.errors import (
+    InfoplanError,
+    ModelError,
+    NoRoute,
+    NotGaussian,
+    OptionError,
+    listed,
+    warn,
+)
 from pymc_infoplan.model.centring import centring_charts, normal_effects
 from pymc_infoplan.model.discrepancy.basis import is_far
 from pymc_infoplan.model.discrepancy.survey import bases_for
 from pymc_infoplan.model.experiment.effects import ADVICE
-from pymc_infoplan.model.experiment.from_data import OTHER_WAYS
 from pymc_infoplan.model.graph.evaluate import ONE_AT_A_TIME, Function
 from pymc_infoplan.model.graph.latents import constant_value
 from pymc_infoplan.model.graph.rewriting import depends
+from pymc_infoplan.model.graph.snapshot import unpickled
 from pymc_infoplan.model.graph.tape import Term
 from pymc_infoplan.model.levels.drawing import Extension
 from pymc_infoplan.model.likelihood import reference
@@ -43,12 +51,13 @@ from pymc_infoplan.model.likelihood.dependent import DependentRows
 from pymc_infoplan.model.likelihood.independent import IndependentRows
 from pymc_infoplan.model.likelihood.simulation_check import check_simulation
 from pymc_infoplan.model.quantities import ModelQuantities
+from pymc_infoplan.model.routes import failure, other_routes
 from pymc_infoplan.model.schema import ModelSchema
 from pymc_infoplan.model.start import sampling
 from pymc_infoplan.model.start.from_fit import fitted_points
 from pymc_infoplan.model.start.prior import CannotDraw, Prior
 from pymc_infoplan.model.steps import STEP_CLASSES, FunctionMove, StepMove
-from pymc_infoplan.model.wrapping import wrap
+from pymc_infoplan.model.wrapping import has_table, wrap
 from pymc_infoplan.problem import Effects, Extend, Problem, Process, Setup, Smooth, Space
 from pymc_infoplan.smc.charts import Chart
 from pymc_infoplan.smc.jumps import jumped
@@ -67,13 +76,14 @@ class ModelProblem(Problem):
         self._pickled, self.setup = pickled, setup
         try:
             self._wrap(checked)
+        except NoRoute as error:
+            routes = other_routes(setup, has_table(unpickled(pickled), setup))
+            raise ModelError(f"{error}{routes}") from None
         except InfoplanError:
             raise
         except Exception as error:
-            raise ModelError(
-                f"The model could not be rewritten for new actions: {error!r}. If pm.sample runs "
-                f"it, it uses a pattern that this library does not know. {OTHER_WAYS}"
-            ) from error
+            model = unpickled(pickled)
+            raise failure(model, setup, has_table(model, setup)) from error
 
     def _wrap(self, checked: bool) -> None:
         setup = self.setup
@@ -408,7 +418,7 @@ class ModelProblem(Problem):
 
     def process(self, history: Runs) -> Process | None:
         rows = self.likelihood
-        if not isinstance(rows, DependentRows):
+        if not isinstance(rows, DependentRows) or rows.rows.is_series:
             return None
         return Process(functools.partial(rows.moments, [*self.own, *history]), rows.noise)
 

@@ -11,10 +11,10 @@ from pytensor.graph import Variable
 
 from pymc_infoplan.core.rows import ROW, Rows, measured_mask
 from pymc_infoplan.core.runs import MEASURE, Columns, Run
-from pymc_infoplan.errors import ActionError, ModelError, OptionError, UnusedInputs, listed
+from pymc_infoplan.errors import ActionError, ModelError, NoRoute, OptionError, UnusedInputs, listed
 from pymc_infoplan.model.discrepancy.terms import Terms
 from pymc_infoplan.model.experiment.experiment import Experiment, JointRows
-from pymc_infoplan.model.experiment.from_data import OTHER_WAYS, experiment_from_data
+from pymc_infoplan.model.experiment.from_data import experiment_from_data
 from pymc_infoplan.model.experiment.from_function import experiment_from_function
 from pymc_infoplan.model.experiment.from_rows import experiment_from_rows, without_row_effects
 from pymc_infoplan.model.experiment.inputs import (
@@ -37,6 +37,7 @@ from pymc_infoplan.model.likelihood.dependent import DependentRows
 from pymc_infoplan.model.likelihood.independent import IndependentRows
 from pymc_infoplan.model.likelihood.reference import Reference
 from pymc_infoplan.model.predicting import Declared
+from pymc_infoplan.model.routes import other_routes
 from pymc_infoplan.model.start.prior import refuse_flat_densities
 from pymc_infoplan.problem import Setup
 
@@ -114,6 +115,7 @@ def _wrap(model: pm.Model, setup: Setup, example: Columns) -> Wrapped:
     if setup.likelihood is not None:
         setup.refuse("a model with likelihood=, which names its outcomes", "outcomes")
         return _wrap_function(model, setup.likelihood, example, read)
+    _check_inputs(model, setup, example)
     measured = setup.example.get(MEASURE)
     named = setup.outcomes if setup.outcomes is not None or measured is None else set(measured)
     return _wrap_data(model, example, [named] if isinstance(named, str) else named, read)
@@ -185,16 +187,13 @@ def _trial_value(column: np.ndarray) -> np.ndarray:
 
 
 def _wrap_data(model: pm.Model, example: Columns, names: Any, read: Read) -> Wrapped:
-    data = data_inputs(model)
-    if unknown := [name for name in example if name not in data]:
-        raise _not_inputs(unknown, data)
-    data = {name: data[name] for name in example}
+    data = {name: data_inputs(model)[name] for name in example}
     for potential in model.potentials:
         used = [x for x in example if depends([potential], [data[x]], model.basic_RVs)]
         if used:
-            raise ModelError(
+            raise NoRoute(
                 f"The Potential {potential.name!r} depends on the action {listed(used)}, and there "
-                f"is no telling what it would be for a new row. {OTHER_WAYS}"
+                "is no telling what it would be for a new row."
             )
     outcomes = _outcomes(model, data, names)
     detach(model, _conditionals(model, list(data.values()), outcomes))
@@ -227,16 +226,28 @@ def _declaring(parts: Wrapped, outcomes: Sequence[Declared], rows: Variable | No
     return replace(parts, declared=outcomes, rows=rows) if independent else parts
 
 
-def _not_inputs(names: Sequence[str], data: Mapping[str, Variable]) -> ActionError:
-    if any(map(Column.of, data.values())):
-        return ActionError(
-            f"The model does not use the action {listed(names)}, so it would be chosen by noise. "
-            f"Its inputs are {listed(data)}; give the actions those columns only."
+def has_table(model: pm.Model, setup: Setup) -> bool:
+    """Return whether inputs come from the columns of a table."""
+    return setup.data is not None or any(map(Column.of, model.data_vars))
+
+
+def _check_inputs(model: pm.Model, setup: Setup, example: Columns) -> None:
+    data = data_inputs(model)
+    if not (names := [name for name in example if name not in data]):
+        return
+    if not has_table(model, setup):
+        raise ActionError(
+            f"The action {listed(names)} is not a pm.Data of the model, which has {listed(data)}. "
+            f"Wrap that input in pm.Data.{other_routes(setup, False)}"
         )
-    return ActionError(
-        f"The action {listed(names)} is not a pm.Data of the model, which has {listed(data)}. If "
-        "the model was built from a table with that column, pass it as data=; it must have the "
-        f"model's rows in their order. Otherwise wrap the input in pm.Data. {OTHER_WAYS}"
+    if setup.data is not None and (absent := [name for name in names if name not in setup.data]):
+        raise ActionError(
+            f"The action {listed(absent)} is no column of data, which has {listed(setup.data)}, "
+            "and no pm.Data of the model."
+        )
+    raise ActionError(
+        f"The model does not use the action {listed(names)}, so it would be chosen by noise. Its "
+        f"inputs are {listed(data)}; give the actions those columns only."
     )
 
 

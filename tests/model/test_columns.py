@@ -186,7 +186,7 @@ def test_what_the_table_does_not_settle_is_refused(case):
         (DATA.dose, {"dose": [1]}, {"likelihood": print}, "likelihood= makes no sense for data="),
         (DATA.dose, {"dose": [1]}, {"data": DATA.to_numpy()}, "expected the pandas DataFrame"),
         (DATA.dose, {"dose": [1]}, {"data": DATA[:1]}, "at least 2"),
-        (DATA.dose, {"dose": [1]}, {"data": None}, "pass it as data="),
+        (DATA.dose, {"dose": [1]}, {"data": None}, "data=table"),
     ],
 )
 def test_bad_actions_and_options_are_named(values, actions, options, message):

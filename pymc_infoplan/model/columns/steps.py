@@ -252,8 +252,10 @@ def _shifted_product(a: Step, b: Step, values: np.ndarray, rounding: float) -> S
     weights, _, rank, _ = np.linalg.lstsq(terms, values.astype(float))
     if rank < 4 or not _gives(terms @ weights, values, rounding):
         return None
-    # Four cells fit anything, and a sum of two columns is no interaction.
-    if np.unique(both, axis=1).shape[1] < 6 or abs(weights[3]) < 1e-6 * np.abs(weights).max():
+    # A cell that alone fixes a weight fits anything, and a sum of two columns is no interaction.
+    cells = np.unique(terms, axis=0)
+    leverage = (np.linalg.qr(cells)[0] ** 2).sum(axis=1)
+    if leverage.max() > 1 - 1e-6 or abs(weights[3]) < 1e-6 * np.abs(weights).max():
         return None
 
     def function(*parts: Any) -> Any:

@@ -58,3 +58,5 @@ class JointRows:
     """Each has a first axis of any length, over rows."""
     mean: Variable
     covariance: Variable
+    is_series: bool = False
+    """Whether they are the times of a series, in which no function is summed out."""

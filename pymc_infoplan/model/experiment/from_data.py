@@ -5,6 +5,7 @@ a few, in place of all. Whatever else has a value for each row must be the same 
 a latent that each row draws afresh; otherwise the model is refused.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -14,21 +15,13 @@ from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.shape import Shape
 
-from pymc_infoplan.errors import ActionError, ModelError, UnusedInputs, listed
+from pymc_infoplan.errors import ActionError, ModelError, NoRoute, UnusedInputs, listed
 from pymc_infoplan.model.experiment.effects import is_row_effect
 from pymc_infoplan.model.experiment.experiment import Experiment, JointRows, Quantity
 from pymc_infoplan.model.experiment.inputs import data_inputs
 from pymc_infoplan.model.graph.distributions import batch_ndim, leaves
 from pymc_infoplan.model.graph.rewriting import depends, is_tensor
 from pymc_infoplan.model.graph.row_axis import OldRows, OwnValues, rewrite, sources
-
-OTHER_WAYS = """Or leave the model as it is, and say how a new measurement arises:
-
-    ip.Planner(model, {"x": [...]}, likelihood=lambda m, x: pm.Normal.dist(m["a"] + m["b"] * x, 1))
-
-or choose among the rows that the model already has:
-
-    ip.Planner(model, ip.Rows("y", again=True))"""
 
 GP_FORM = """For a latent Gaussian process, put it over all sites, and let the action index them:
 
@@ -200,18 +193,35 @@ class _Builder:
             return ModelError(
                 f"The outcome also depends on {listed(data)}, which has a value for each row but "
                 f"is missing from the actions. Add a column for it beside {listed(self.example)}."
+                + self._also_observed(data)
+            )
+        if seen := [x.name for x in long if x in self.model.observed_RVs]:
+            return ModelError(
+                f"The outcome {listed(rv.name for rv in self.outcomes)} depends on the observed "
+                f"variable {listed(seen)}, which a new row would lack. If that is measured too, "
+                f"pass outcomes={[*seen, *(rv.name for rv in self.outcomes)]}. If you set it, use "
+                "a pm.Data of its values in its place, and add that to the actions."
             )
         if latents:
-            return ModelError(
+            return NoRoute(
                 f"The latent {listed(latents)} has an element for each of the model's rows, and "
-                f"the model does not say what it is for a new one. {GP_FORM}\n\n{OTHER_WAYS}"
+                f"the model does not say what it is for a new one. {GP_FORM}"
             )
-        return ModelError(
-            "The outcome depends on values that are built into the model, one for each of its "
-            "rows, so a new row has none. Wrap each in pm.Data and add it to the actions, or give "
-            "their table as data=. Where the number of rows is written into a shape, use the "
-            f"input's, as in x.shape[0]. {OTHER_WAYS}"
+        return NoRoute(
+            f"The outcome depends on an array of shape {np.shape(self.own(variable))} that is "
+            "built into the model, with a value for each of its rows, so a new row has none. Wrap "
+            "what it is made from in pm.Data, and add that to the actions. Where the number of "
+            "rows is written into a shape, use the input's, as in x.shape[0]."
         )
+
+    def _also_observed(self, names: Sequence[str]) -> str:
+        for name, rv in itertools.product(names, self.model.observed_RVs):
+            if np.array_equal(self.own(self.data[name]), self.own(rv)):
+                return (
+                    f" It holds the values of the observed variable {rv.name!r}. If that is "
+                    "measured and not set, use the variable itself in its place."
+                )
+        return ""
 
     def _check_priors(self) -> None:
         for rv in self.model.free_RVs:
@@ -244,10 +254,10 @@ class _Builder:
     def _joint_rows(self) -> JointRows:
         rv = self.outcomes[0]
         if len(self.outcomes) > 1 or not isinstance(rv.owner.op, pm.MvNormal) or self.whole:
-            raise ModelError(
+            raise NoRoute(
                 f"The rows of {listed(x.name for x in self.outcomes)} are not independent given "
                 "the latents, or it has none. Dependent rows work only for a single MvNormal "
-                f"outcome whose inputs all have rows. {OTHER_WAYS}"
+                "outcome whose inputs all have rows."
             )
         if self.count > 1:
             raise ActionError(

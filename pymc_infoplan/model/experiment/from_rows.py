@@ -26,7 +26,14 @@ def experiment_from_rows(model: pm.Model, rv: Variable, own: OwnValues) -> Exper
         return JointRows(rv.name, {ROW: rows}, mean, covariance[rows[:, None], rows])
     if series.is_series(rv):
         rows = pt.lvector(ROW)
-        return JointRows(rv.name, {ROW: rows}, *series.moments_at(rv, shape[0], rows))
+        return JointRows(
+            rv.name, {ROW: rows}, *series.moments_at(rv, shape[0], rows), is_series=True
+        )
+    if not rv.ndim:
+        raise ModelError(
+            f"{rv.name!r} is one number, and has no rows to choose among. To choose which of "
+            "several such outcomes to measure again, give the actions {'measure': [their names]}."
+        )
     if not batch_ndim(rv):
         raise ModelError(
             "ip.Rows needs an outcome with independent rows along its first axis, or one vector "

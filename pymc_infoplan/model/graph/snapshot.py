@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 import pymc as pm
+from pytensor.compile.ops import FromFunctionOp
 from pytensor.graph import Variable
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import toposort
@@ -37,12 +38,26 @@ def pickled(model: pm.Model) -> bytes:
                 "Planning needs an exact one: use the whole data and an explicit likelihood."
             )
     try:
-        return bytes(cloudpickle.dumps(model))
+        return _dumped(model)
     except Exception as error:
         raise ModelError(
             f"The model cannot be copied ({error}). As for pm.sample on several cores, "
             "everything that a custom Op holds must be picklable."
         ) from error
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Also stores an operation that `wrap_py` made inside a function, which refuses by itself."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, FromFunctionOp):
+            return object.__new__, (type(obj),), vars(obj)
+        return super().reducer_override(obj)
+
+
+def _dumped(value: Any) -> bytes:
+    _Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
 
 
 class _Unpickler(pickle.Unpickler):
@@ -73,7 +88,7 @@ def unpickled(data: bytes) -> pm.Model:
 
 def copied(model: pm.Model, parts: Parts) -> tuple[pm.Model, Parts]:
     """Return a new copy of a model, and one of `parts`, whose variables belong to that copy."""
-    model, parts = _Unpickler(io.BytesIO(cloudpickle.dumps((model, parts)))).load()
+    model, parts = _Unpickler(io.BytesIO(_dumped((model, parts)))).load()
     restore_histories(list(model.named_vars.values()))
     return model, parts
 

@@ -19,9 +19,8 @@ from pytensor.graph import Variable
 
 from pymc_infoplan.core.runs import Columns, Run, action_at, length, measured, stack, take
 from pymc_infoplan.eig.estimator import simulated
-from pymc_infoplan.errors import ModelError, listed
+from pymc_infoplan.errors import ModelError, NoRoute, listed
 from pymc_infoplan.model.experiment import effects
-from pymc_infoplan.model.experiment.from_data import OTHER_WAYS
 from pymc_infoplan.model.experiment.inputs import Input, data_inputs
 from pymc_infoplan.model.graph.distributions import outcome_logp
 from pymc_infoplan.model.graph.evaluate import reference_function
@@ -60,10 +59,10 @@ def _agree(ours: np.ndarray, theirs: np.ndarray) -> bool:
 
 
 def _refusal(names: Sequence[str]) -> ModelError:
-    return ModelError(
+    return NoRoute(
         f"A single row of {listed(names)} does not have the density that it has among the model's "
         "rows. Rows probably depend on each other or on their position, through a cumulative sum, "
-        f"a lag, a sort or a counter. Give that quantity as a pm.Data of its own. {OTHER_WAYS}"
+        "a lag, a sort or a counter. Give that quantity as a pm.Data of its own."
     )
 
 

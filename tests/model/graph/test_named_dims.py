@@ -50,7 +50,7 @@ def test_the_density_is_pymcs():
     theirs = model.compile_logp(mode=get_mode("FAST_COMPILE"))(
         dict(zip(shapes, parts, strict=True))
     )
-    assert latents.log_density(point[None])[0] == pytest.approx(theirs)
+    assert latents.log_density(point[None])[0][0] == pytest.approx(theirs)
 
 
 def test_new_rows_and_rows_by_date_have_the_closed_form():
