@@ -47,7 +47,7 @@ from pymc_infoplan.plan import Plan, plan_of, planned_runs
 from pymc_infoplan.plots import markup
 from pymc_infoplan.plots.course import plot_course
 from pymc_infoplan.plots.residuals import plot_residuals
-from pymc_infoplan.posterior import checks, fit
+from pymc_infoplan.posterior import checks, fit, readiness
 from pymc_infoplan.problem import Problem, Setup
 from pymc_infoplan.sheets.runs import run_columns, sheet_runs
 from pymc_infoplan.storage import loading, saving
@@ -314,7 +314,10 @@ class Planner:
         batch = whole_number("batch", batch, 1, MAX_BATCH)
         study = self._study.with_target(target)
         order = Order(actions, batch, cost, allowed, per, shared, method)
-        return self._plan(study.choose(self._view, order), study)
+        design = study.choose(self._view, order)
+        planned, targeted = [pick.action for pick in design.picks], not study.goal.all_latents
+        readiness.make_ready(study.belief, planned, lambda: study.example, targeted)
+        return self._plan(design, study)
 
     def evaluate(
         self, design: Mapping[str, Any] | pd.DataFrame | Plan, *, method: Method | None = None
@@ -979,4 +982,5 @@ def plan_next_action(model: Model, actions: Actions, *, batch: int = 1, **option
     """
     whole_number("batch", batch, 1, MAX_BATCH)
     asked = {name: options.pop(name, None) for name in ("per", "shared", "method")}
-    return Planner(model, actions, **options).ask(batch=batch, **asked)
+    with readiness.on_demand():
+        return Planner(model, actions, **options).ask(batch=batch, **asked)

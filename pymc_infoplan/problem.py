@@ -21,6 +21,7 @@ import pandas as pd
 import xarray as xr
 
 from pymc_infoplan.core.discrepancy import Basis, Discrepancy
+from pymc_infoplan.core.jit import Kernels
 from pymc_infoplan.core.levels import Levels
 from pymc_infoplan.core.matches import Match
 from pymc_infoplan.core.rows import Rows
@@ -281,6 +282,9 @@ class Problem(ABC):
     observations: int = 0
     """How many numbers of data the problem came with."""
 
+    kernels: tuple[Kernels, ...] = ()
+    """The shared kernels that its updates may run."""
+
     chain_tolerance: float = 0.15
     """The variance between chains' means that is accepted, as a share of that within chains."""
 
@@ -334,6 +338,17 @@ class Problem(ABC):
     def start(self, size: Size, rng: np.random.Generator, progressbar: bool) -> np.ndarray:
         """Return the first points of a study."""
         return self.draw((), size, rng, progressbar)
+
+    def prepare(
+        self, points: np.ndarray, runs: Runs, targeted: bool, rng: np.random.Generator
+    ) -> None:
+        """Build whatever an update by runs like these may need, and with `targeted` `smooth` too.
+
+        `points` (K, n, D) holds a few of each stratum. The runs may be imagined, so a move of the
+        user's must not get them.
+        """
+        self.log_likelihood(points.reshape(-1, points.shape[2]), runs, ())
+        self.move(points, (), runs, np.ones(len(points)), rng)
 
     def with_levels(self, levels: Levels, history: Runs) -> tuple["Problem", Extend]:
         """Return the problem with levels that its schema has read. `history` keeps its density."""

@@ -2,10 +2,11 @@
 
 Needs `pip install questplus`. The observer follows a Weibull curve in log contrast, with unknown
 threshold, slope, guess rate and lapse rate, drawn from the uniform priors that both methods use.
+
+A trial is the wait between two stimuli: taking in an answer, and choosing the next level.
 """
 
 import argparse
-import gc
 import time
 import warnings
 
@@ -23,30 +24,33 @@ def chance(level, threshold, slope, guess, lapse, exp=np.exp):
     return 1 - lapse - (1 - guess - lapse) * exp(-(10 ** (slope * (level - threshold))))
 
 
-def make_planner(cores: int | None = None) -> ip.Planner:
+def make_planner(seed: int) -> ip.Planner:
     with pm.Model() as model:
         curve = {name: pm.Uniform(name, *bounds) for name, bounds in RANGES.items()}
         level = pm.Data("level", np.zeros(0))
         pm.Bernoulli("right", chance(level, **curve, exp=pm.math.exp), observed=np.zeros(0))
-    planner = ip.Planner(model, {"level": LEVELS}, random_seed=0, progressbar=False, cores=cores)
-    planner.copy().run(lambda level: 1, 8)  # builds every function once
-    return planner
+    return ip.Planner(model, {"level": LEVELS}, random_seed=seed)
 
 
-def with_planner(planner: ip.Planner, truth: dict, noise: np.ndarray) -> tuple[list, float, float]:
-    seconds = []
+def with_planner(seed: int, truth: dict, noise: np.ndarray, clock) -> tuple[list, float, float]:
+    """Return the seconds until the first stimulus and of each trial, the estimate and its sd."""
+    started = clock()
+    planner = make_planner(seed)
+    plan = planner.ask()
+    seconds = [clock() - started]
     for uniform in noise:
-        started = time.perf_counter()
+        right, started = uniform < chance(plan.action["level"], **truth), clock()
+        planner.tell(plan, right)
         plan = planner.ask()
-        planner.tell(plan, uniform < chance(plan.action["level"], **truth))
-        seconds.append(time.perf_counter() - started)
+        seconds.append(clock() - started)
     draws = planner.posterior("threshold")
     return seconds, float(draws.mean()), float(draws.std())
 
 
-def with_quest(truth: dict, noise: np.ndarray) -> tuple[list, float, float]:
+def with_quest(truth: dict, noise: np.ndarray, clock) -> tuple[list, float, float]:
     import questplus
 
+    started = clock()
     axes = {name: np.linspace(*RANGES[name], size) for name, size in GRID.items()}
     quest = questplus.QuestPlusWeibull(
         intensities=LEVELS,
@@ -56,12 +60,13 @@ def with_quest(truth: dict, noise: np.ndarray) -> tuple[list, float, float]:
         lapse_rates=axes["lapse"],
         stim_scale="log10",
     )
-    seconds = []
+    level = quest.next_intensity
+    seconds = [clock() - started]
     for uniform in noise:
-        started = time.perf_counter()
+        right, started = uniform < chance(level, **truth), clock()
+        quest.update(intensity=level, response="Yes" if right else "No")
         level = quest.next_intensity
-        quest.update(intensity=level, response="Yes" if uniform < chance(level, **truth) else "No")
-        seconds.append(time.perf_counter() - started)
+        seconds.append(clock() - started)
     mean, masses = quest.param_estimate["threshold"], quest.marginal_posterior["threshold"]
     return seconds, mean, np.sqrt(masses @ (axes["threshold"] - mean) ** 2)
 
@@ -69,17 +74,23 @@ def with_quest(truth: dict, noise: np.ndarray) -> tuple[list, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--observers", type=int, default=20)
-    observers = parser.parse_args().observers
+    parser.add_argument("--cpu", action="store_true", help="use CPU time, as on a shared machine")
+    arguments = parser.parse_args()
+    observers, clock = (
+        arguments.observers,
+        time.process_time if arguments.cpu else time.perf_counter,
+    )
     warnings.simplefilter("ignore")
-    start, rng = make_planner(), np.random.default_rng(0)
-    gc.freeze()  # or a full collection, over the imports of both, lands in some trial of either
-    seconds, (errors, widths) = np.zeros((2, observers, 100)), np.zeros((2, 2, observers))
+    rng = np.random.default_rng(0)
+    seconds, (errors, widths) = np.zeros((2, observers, 101)), np.zeros((2, 2, observers))
     for i in range(observers):
         truth = {name: rng.uniform(*bounds) for name, bounds in RANGES.items()}
         noise = rng.random(100)
-        results = with_planner(start.copy(i), truth, noise), with_quest(truth, noise)
+        results = with_planner(i, truth, noise, clock), with_quest(truth, noise, clock)
         for method, (times, estimate, widths[method, i]) in enumerate(results):
             seconds[method, i], errors[method, i] = times, abs(estimate - truth["threshold"])
+    first, seconds = seconds[0, :, 0], seconds[..., 1:]
+    print(f"until the first stimulus: {first[0]:.1f} s, and later {np.median(first[1:]):.2f} s")
     for name, times, error in zip(
         ("pymc_infoplan", "questplus"), 1e3 * seconds, errors, strict=True
     ):

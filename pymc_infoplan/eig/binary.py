@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from pymc_infoplan.core.jit import Kernels, declared, doubles, integers, singles
 from pymc_infoplan.core.vector_math import f32, log1p32, simd_njit
 from pymc_infoplan.eig.estimate import BATCHES, Estimate, batch_edges
 
@@ -21,7 +22,9 @@ def binary_estimate(probs: np.ndarray, weights: np.ndarray) -> Estimate:
     """Score probabilities (A, n) under particles whose `weights` (n,) sum to one."""
     actions = len(probs)
     influence, (plain, collision) = np.empty((actions, BATCHES), f32), np.empty((2, actions))
-    _divergences(probs, weights, batch_edges(len(weights)), plain, collision, influence)
+    probs = np.require(probs, float, ("C", "W"))
+    short = np.where(weights > 1e-18, weights, 0.0).astype(f32)  # subnormal numbers are slow
+    _divergences(probs, weights, short, batch_edges(len(weights)), plain, collision, influence)
     mi = np.maximum(plain + 0.5 * (collision - weights @ weights), 0)
     samples = np.full(actions, float(len(weights)))
     excess, coarseness, floor, unseen = np.zeros((4, actions))
@@ -56,11 +59,15 @@ def _terms(p: Any, yes: float, no: float, v: Any, terms: Any) -> float:
     return float(total)
 
 
+@declared(Kernels.SCORES, *doubles(2, 1), *singles(1), *integers(1), *doubles(1, 1), *singles(2))
 @simd_njit
-def _divergences(probs: Any, v: Any, edges: Any, plain: Any, collision: Any, out: Any) -> None:
-    terms = np.empty(len(v), f32)
-    short = np.where(v > 1e-18, v, 0.0).astype(f32)  # subnormal numbers are slow
-    masses = [v[edges[b] : edges[b + 1]].sum() for b in range(BATCHES)]
+def _divergences(
+    probs: Any, v: Any, short: Any, edges: Any, plain: Any, collision: Any, out: Any
+) -> None:
+    terms, masses = np.empty(len(v), f32), np.zeros(BATCHES)
+    for b in range(BATCHES):
+        for j in range(edges[b], edges[b + 1]):
+            masses[b] += v[j]
     for a in range(len(probs)):
         yes, no, yes_square, no_square = _sums(probs[a], v)
         plain[a] = _terms(probs[a], yes, no, short, terms)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
+from pymc_infoplan.core.jit import Kernels, declared, doubles, flags, integers, singles
 from pymc_infoplan.core.resampling import systematic
 from pymc_infoplan.core.vector_math import f32, simd_njit
 from pymc_infoplan.eig.bins import BINS, Bins, kept_variance, levels, usual_loss
@@ -43,6 +44,8 @@ def yes_or_no(yes: np.ndarray, weights: np.ndarray) -> Bins:
     return Bins(probs, weights, np.zeros(len(yes)), np.zeros(len(yes), dtype=bool))
 
 
+@declared(Kernels.PREDICTIONS, *doubles(2, 1), *singles(3))
+@declared(Kernels.PREDICTIONS, *flags(2), *doubles(1), *singles(3))
 @simd_njit
 def _answers(yes: Any, v: Any, out: Any) -> None:
     for a in range(len(yes)):
@@ -95,6 +98,7 @@ def _summed(probs: np.ndarray, places: np.ndarray, count: int) -> np.ndarray:
     return sums
 
 
+@declared(Kernels.PREDICTIONS, *singles(3), *integers(2), *singles(3))
 @simd_njit
 def _add(probs: Any, places: Any, out: Any) -> None:
     for a in range(len(probs)):
@@ -136,6 +140,7 @@ def looks_normal(mean: np.ndarray, variance: np.ndarray, weights: np.ndarray) ->
     return np.asarray((np.abs(skewness) < 12 * margin) & (np.abs(kurtosis - 3) < 24 * margin))
 
 
+@declared(Kernels.PREDICTIONS, *doubles(2, 2, 1, 1, 1))
 @simd_njit
 def _shape(mean: Any, variance: Any, v: Any, skewness: Any, kurtosis: Any) -> None:
     for a in range(len(mean)):
@@ -182,6 +187,7 @@ def ndtr32(z: Any) -> Any:
     return tail if z < 0 else f32(1) - tail
 
 
+@declared(Kernels.PREDICTIONS, *doubles(2, 2, 2), *singles(3))
 @simd_njit
 def _normal_probs(mean: Any, rate: Any, edges: Any, out: Any) -> None:
     below, z = np.empty(mean.shape[1], f32), np.empty(mean.shape[1], f32)
@@ -217,6 +223,7 @@ def counted(draws: np.ndarray, weights: np.ndarray, count: int) -> tuple[Bins, n
     return Bins(probs, weights, _loss(ordered, edges), np.zeros(len(draws), dtype=bool)), ordered
 
 
+@declared(Kernels.PREDICTIONS, *doubles(3, 2), *singles(3))
 @simd_njit
 def _count(draws: Any, edges: Any, out: Any) -> None:
     """As `_places` does, for each draw."""

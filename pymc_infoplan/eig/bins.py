@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from pymc_infoplan.core.jit import Kernels, declared, doubles, singles
 from pymc_infoplan.core.vector_math import f32, simd_njit
 
 GROUPS = 16
@@ -147,6 +148,7 @@ class Bins:
         return np.asarray(self.normal & (variance.max(axis=1) <= 1.1 * variance.min(axis=1)))
 
 
+@declared(Kernels.PREDICTIONS, *singles(3, 1), *doubles(3))
 @simd_njit
 def _by_groups(probs: Any, v: Any, out: Any) -> None:
     size = len(v) // GROUPS

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pymc_infoplan.core.jit import FLAG, INTEGER, Kernels, declared, doubles, flags, singles
 from pymc_infoplan.core.vector_math import exp32, f32, simd_njit
 from pymc_infoplan.eig.estimator import dense_chunks
-from pymc_infoplan.eig.pairwise import _fill, _largest, _packed
+from pymc_infoplan.eig.pairwise import PACKED, _fill, _largest, _packed
 from pymc_infoplan.eig.predictive import Dense, Predictive
 
 
@@ -72,6 +73,9 @@ def _densities(
     return probs, means
 
 
+@declared(
+    Kernels.PREDICTIONS, PACKED, INTEGER, *flags(2), *singles(1), FLAG, *singles(3), *doubles(2)
+)
 @simd_njit
 def _exponentiate(
     packed: Any, start: int, used: Any, v: Any, relative: bool, out: Any, means: Any
@@ -93,6 +97,7 @@ def _exponentiate(
             means[a, start + s] = total
 
 
+@declared(Kernels.PREDICTIONS, *singles(3, 2))
 @simd_njit
 def _normalise(probs: Any, scales: Any) -> Any:
     """Scale each row, and divide by each particle's total, (A, N), which is returned."""

@@ -24,6 +24,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from pymc_infoplan.core.jit import Kernels, declared, doubles, singles
 from pymc_infoplan.core.vector_math import f32, simd_njit
 from pymc_infoplan.eig.bins import (
     BINS,
@@ -113,6 +114,8 @@ def add_groups(parts: Any, a: int, total: Any) -> None:
             total[m] += row[m]
 
 
+@declared(Kernels.PREDICTIONS, *singles(3, 2, 2, 2, 2))
+@declared(Kernels.PREDICTIONS, *doubles(3, 2, 2, 2, 2))
 @simd_njit
 def _influences(products: Any, first: Any, second: Any, value: Any, variance: Any) -> None:
     """Turn the groups' products into their influences on the correlation."""
@@ -155,6 +158,7 @@ def on_curves(r: np.ndarray) -> np.ndarray:
     return found.reshape(4, *r.shape)
 
 
+@declared(Kernels.PREDICTIONS, *doubles(1, 1, 1, 1, 2))
 @simd_njit
 def _interpolate(r: Any, knots: Any, binned: Any, hidden: Any, out: Any) -> None:
     place = 0

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from pymc_infoplan.core.jit import FLAG, Kernels, declared, doubles, integers
 from pymc_infoplan.core.vector_math import simd_njit
 from pymc_infoplan.eig.pairwise import Gains
 
@@ -85,6 +86,7 @@ def _by_bin(e: Any, t: Any, v: Any, bins: Any) -> Any:
     return correction, (mass * mass).sum(), ratio[bins]
 
 
+@declared(Kernels.SCORES, *doubles(3, 1, 2), FLAG, *integers(1), *doubles(3, 2))
 @simd_njit
 def _precise_gains(
     values: Any, v: Any, log_shares: Any, simulated: bool, bins: Any, table: Any, out: Any

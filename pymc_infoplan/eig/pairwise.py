@@ -16,7 +16,9 @@ are split into blocks or threads.
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 
+from pymc_infoplan.core.jit import INTEGER, Kernels, declared, doubles, integers, singles
 from pymc_infoplan.core.vector_math import SMALLEST_LOG, exp32, f32, log1p32, simd_njit
 from pymc_infoplan.eig.predictive import Dense, Gaussian, Linear, Pairs, Student
 
@@ -24,6 +26,8 @@ _DENSE, _LINEAR, _STUDENT, _GAUSSIAN = range(4)
 _NEVER = -1e300
 _LARGEST_Z = 1e19
 """Its square still fits in single precision."""
+PACKED = types.Tuple((INTEGER, *doubles(3, 3, 3, 3, 2), *integers(2)))
+"""The type of what `_packed` returns."""
 
 
 class Gains(NamedTuple):
@@ -55,7 +59,8 @@ def _packed(pairs: Pairs) -> tuple[Any, ...]:
             packed = _STUDENT, outcomes, location, rate, power, constant, no_atom
         case Gaussian(outcomes, location, rate, constant, atom, masses):
             packed = _GAUSSIAN, outcomes, location, rate, masses, constant, atom
-    return packed[0], *(np.require(x, float, ("C", "W")) for x in packed[1:6]), packed[6]
+    numbers = (np.require(x, float, ("C", "W")) for x in packed[1:6])
+    return packed[0], *numbers, np.require(packed[6], np.int64, ("C", "W"))
 
 
 def expand(pairs: Pairs) -> np.ndarray:
@@ -158,6 +163,7 @@ def _fill(row: Any, start: Any, packed: Any, a: int, s: int) -> None:
                     row[j] -= 2 * power[j] * np.log(z / _LARGEST_Z)
 
 
+@declared(Kernels.SCORES, PACKED, *doubles(1))
 @simd_njit
 def _expand(packed: Any, zeros: Any) -> Any:
     values = np.empty((packed[1].shape[0], packed[1].shape[1], len(zeros)))
@@ -218,6 +224,7 @@ def _by_bin(e: Any, total: float, v: Any, bins: Any, prior: Any, ratio: Any) -> 
     return divergence, correction, collision
 
 
+@declared(Kernels.SCORES, PACKED, *doubles(1, 2), *integers(2, 1), *doubles(3), *singles(2))
 @simd_njit
 def _gains(
     packed: Any, log_weights: Any, log_shares: Any, sources: Any, bins: Any, table: Any, out: Any

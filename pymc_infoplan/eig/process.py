@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from pymc_infoplan.core.jit import Kernels, declared, doubles, integers
 from pymc_infoplan.core.vector_math import f32, simd_njit
 from pymc_infoplan.eig.binning import looks_normal, ndtr32, quantiles
 from pymc_infoplan.eig.bins import (
@@ -59,7 +60,7 @@ def process_terms(
     weights, rows = np.full(count, 1 / count), BINS if threshold is None else FINE_BINS
     noise = _noise(count, 4 if threshold is None else 16, seed)
     edges, draws = first.edges(noise, rows)
-    places = (draws[..., None] > edges[:, None, None]).sum(axis=3)
+    places = np.ascontiguousarray((draws[..., None] > edges[:, None, None]).sum(axis=3))
     if threshold is None:
         cuts = second.edges(_noise(count, 32, seed + 1), BINS)[0]
     else:
@@ -103,6 +104,7 @@ def _own(first: Moments, second: Moments, cross: np.ndarray, weights: np.ndarray
     return Correlations.of(products, left.squares, right.squares)
 
 
+@declared(Kernels.PREDICTIONS, *doubles(3, 3, 2), *integers(3), *doubles(5))
 @simd_njit
 def _below(gaps: Any, rho: Any, noise: Any, places: Any, out: Any) -> None:
     """Add each draw's chance that the second outcome lies below each cut.

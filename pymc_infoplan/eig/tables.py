@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pymc_infoplan.core.jit import Kernels, declared, doubles, singles
 from pymc_infoplan.core.vector_math import f32, log1p32, simd_njit
 from pymc_infoplan.eig.bins import BINS, GROUPS, Bins, Outline, by_group, usual_loss
 from pymc_infoplan.eig.dependence import Correlations, Terms, add_groups, on_curves
@@ -25,6 +26,7 @@ def between_answers(first: Bins, second: Outline) -> Terms:
     return terms
 
 
+@declared(Kernels.PREDICTIONS, *singles(2), *doubles(1, 1, 3))
 @simd_njit
 def _two_by_two(r: Any, left: Any, right: Any, out: Any) -> None:
     """Write each table's information, and its derivatives by r and by the two margins."""
@@ -47,6 +49,7 @@ def _two_by_two(r: Any, left: Any, right: Any, out: Any) -> None:
             out[1, a, m], out[2, a, m], out[3, a, m] = sd[m] * odds, by_p, by_q
 
 
+@declared(Kernels.PREDICTIONS, *singles(2, 2, 2, 2, 3))
 @simd_njit
 def _add_margins(first: Any, second: Any, by_p: Any, by_q: Any, influence: Any) -> None:
     for g in range(GROUPS):
@@ -104,6 +107,7 @@ def _cells(parts: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return total.reshape(parts.shape[1:]), sums.astype(float) * GROUPS / (GROUPS - 1)
 
 
+@declared(Kernels.PREDICTIONS, *singles(3, 1, 2, 2))
 @simd_njit
 def _scatter(parts: Any, shares: Any, totals: Any, ratios: Any) -> None:
     for a in range(len(totals)):
@@ -118,6 +122,7 @@ def _scatter(parts: Any, shares: Any, totals: Any, ratios: Any) -> None:
             ratio[c] /= max(total[c], f32(1e-7))
 
 
+@declared(Kernels.PREDICTIONS, *singles(3, 2, 3))
 @simd_njit
 def _weigh(parts: Any, logs: Any, out: Any) -> None:
     """Sum parts times logs over the cells. Both have them flat, with the inputs last."""

@@ -25,6 +25,8 @@ from pymc_infoplan.smc.particles import Size
 class Comparison(Problem):
     """Each model keeps its own particles in every chain, however improbable it becomes."""
 
+    kernels = ModelProblem.kernels
+
     def __init__(self, members: dict[str, ModelProblem], prior: np.ndarray, setup: Setup) -> None:
         self.members, self.strata = members, np.log(prior)
         self._arguments = members, prior, replace(setup, idata=None)
@@ -89,6 +91,12 @@ class Comparison(Problem):
     ) -> np.ndarray:
         members = self.members.values()
         return self._joined([x.draw(history, size, rng, progressbar) for x in members])
+
+    def prepare(
+        self, points: np.ndarray, runs: Runs, targeted: bool, rng: np.random.Generator
+    ) -> None:
+        for member, block, rows in self.split(points[:, 0]):
+            member.prepare(points[rows, :, block], runs, False, rng)
 
     def log_likelihood(self, points: np.ndarray, runs: Runs, history: Runs) -> np.ndarray:
         values = np.empty(len(points))

@@ -13,6 +13,7 @@ from pymc.distributions.transforms import LogOddsTransform, LogTransform, Simple
 
 from pymc_infoplan.core.compat import group_of
 from pymc_infoplan.core.discrepancy import Basis, Discrepancy
+from pymc_infoplan.core.jit import Kernels
 from pymc_infoplan.core.levels import Levels
 from pymc_infoplan.core.runs import (
     Columns,
@@ -61,9 +62,9 @@ from pymc_infoplan.model.wrapping import has_table, wrap
 from pymc_infoplan.problem import Effects, Extend, Problem, Process, Setup, Smooth, Space
 from pymc_infoplan.smc.charts import Chart
 from pymc_infoplan.smc.jumps import jumped
-from pymc_infoplan.smc.modes import Modes, find_modes, searchable
+from pymc_infoplan.smc.modes import MAX_COLUMNS, Modes, find_modes, searchable
 from pymc_infoplan.smc.particles import Size
-from pymc_infoplan.smc.rejuvenation import fewest_particles, rejuvenate
+from pymc_infoplan.smc.rejuvenation import fewest_particles, may_use_gradients, rejuvenate
 from pymc_infoplan.smc.walk import Density
 
 MAX_LOG = 1e12
@@ -71,6 +72,8 @@ MAX_LOG = 1e12
 
 class ModelProblem(Problem):
     """The posterior is the model's own log density plus the log likelihood of each run."""
+
+    kernels = (Kernels.MOVES,)
 
     def __init__(self, pickled: bytes, setup: Setup, checked: bool = False) -> None:
         self._pickled, self.setup = pickled, setup
@@ -198,6 +201,21 @@ class ModelProblem(Problem):
             reference.choose_nodes(self.scored, self.schema.example, points.reshape(count, -1))
         return points
 
+    def prepare(
+        self, points: np.ndarray, runs: Runs, targeted: bool, rng: np.random.Generator
+    ) -> None:
+        density, [flat] = self._density(runs), points
+        self.log_likelihood(flat, runs, ())
+        self._quadrature_gap(flat, runs)
+        density.value(points)
+        if may_use_gradients(density) or targeted or isinstance(self._custom_move, StepMove):
+            density.with_gradient()
+        if flat.shape[1] <= MAX_COLUMNS:
+            self._own_likelihood(self._with_prior_draws(flat, rng))
+        if targeted:
+            with contextlib.suppress(NotGaussian):
+                self.smooth(runs)
+
     def _fit_lacks_discrepancy(self) -> bool:
         """Return whether the model's own data would change the fit through it, and warn if so."""
         model, fitted = self.latents.model, group_of(self.setup.idata, "posterior")
@@ -246,21 +264,27 @@ class ModelProblem(Problem):
     def _find_modes(self, history: Runs, starts: np.ndarray, rng: np.random.Generator) -> Modes:
         known = [*self.own, *history]
         told = self.likelihood.term(known, (), often=bool(history)) if known else None
-        has_data = bool(self.latents.model.observed_RVs or self.latents.model.potentials)
-        if not self._is_prior(()):
-            with contextlib.suppress(CannotDraw):  # as under a flat prior
-                starts = np.concatenate([starts, Prior.of(self.latents).points(len(starts), rng)])
 
         def log_likelihood(points: np.ndarray) -> np.ndarray:
-            [own] = self._own_likelihood(points) if has_data else [np.zeros(len(points))]
+            [own] = self._own_likelihood(points)
             return np.asarray(own + told(points, False)[0] if told else own)
 
+        starts = self._with_prior_draws(starts, rng)
         return find_modes(self._density(history), log_likelihood, starts, rng)
+
+    def _with_prior_draws(self, starts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        if not self._is_prior(()):
+            with contextlib.suppress(CannotDraw):  # as under a flat prior
+                return np.concatenate([starts, Prior.of(self.latents).points(len(starts), rng)])
+        return starts
 
     @functools.cached_property
     def _own_likelihood(self) -> Function:
+        model = self.latents.model
+        if not (model.observed_RVs or model.potentials):
+            return lambda points: [np.zeros(len(points))]
         with ONE_AT_A_TIME:
-            return self.latents.function([self.latents.model.datalogp])
+            return self.latents.function([model.datalogp])
 
     def log_likelihood(self, points: np.ndarray, runs: Runs, history: Runs) -> np.ndarray:
         return self.likelihood.term(runs, [*self.own, *history])(points, False)[0]
@@ -308,17 +332,14 @@ class ModelProblem(Problem):
         return references[0].runs(np.arange(len(references[0].values)), self.likelihood.inputs)
 
     def warnings(self, points: np.ndarray, runs: Runs) -> list[str]:
-        found, rows = [], self.likelihood
+        found = []
         for actions, _ in distinct([run.action for run in runs]) if self.setup.bases else ():
             self.check_reach(actions)
-        if isinstance(rows, IndependentRows) and rows.has_effects:
-            rules = rows, rows.with_nodes(2 * rows.nodes - 1)
-            coarse, fine = (rule.term(runs, ())(points, False)[0] for rule in rules)
-            if not np.mean(np.abs(fine - coarse)) < 0.05 * np.sqrt(len(runs)):
-                found.append(
-                    "These outcomes are too sharp for the integral over each row's own latent, "
-                    f"which was set up for the study's start, so the posterior is inexact. {ADVICE}"
-                )
+        if not self._quadrature_gap(points, runs) < 0.05 * np.sqrt(len(runs)):
+            found.append(
+                "These outcomes are too sharp for the integral over each row's own latent, "
+                f"which was set up for the study's start, so the posterior is inexact. {ADVICE}"
+            )
         if any(chart.unresolved(points[None]).any() for chart in self._charts):
             found.append(
                 "For some particles a hierarchy's spread is lost in the rounding of its mean, so "
@@ -332,6 +353,15 @@ class ModelProblem(Problem):
                 "a Gamma put most of their mass there; prefer Gamma(1, 0.01), say."
             )
         return found
+
+    def _quadrature_gap(self, points: np.ndarray, runs: Runs) -> float:
+        """Return how far a finer integral over each row's own latent moves the log likelihood."""
+        rows = self.likelihood
+        if not (isinstance(rows, IndependentRows) and rows.has_effects):
+            return 0.0
+        rules = rows, rows.with_nodes(2 * rows.nodes - 1)
+        coarse, fine = (rule.term(runs, ())(points, False)[0] for rule in rules)
+        return float(np.mean(np.abs(fine - coarse)))
 
     def _density(self, history: Runs, runs: Runs = (), beta: np.ndarray | None = None) -> Density:
         if beta is None or np.all(beta == 1):

@@ -17,6 +17,7 @@ from pymc_infoplan.errors import NoActionLeft, OptionError, RunFailed
 from pymc_infoplan.plan import Plan
 from pymc_infoplan.planner import Outcome, Planner, StopFunction, study_of
 from pymc_infoplan.posterior.belief import Belief
+from pymc_infoplan.posterior.readiness import on_demand
 from pymc_infoplan.rehearsal.bounds import information_bounds
 from pymc_infoplan.rehearsal.policies import Action, Policy, checked_actions
 from pymc_infoplan.rehearsal.truths import Truth
@@ -72,7 +73,7 @@ class Simulation:
         """Run every policy on one truth. An error ends only the study in which it arose."""
         replicates = [Replicate(truth.scenario, repeat, name) for name in self.policies]
         for replicate in replicates:
-            with _ONE_STUDY, warnings.catch_warnings(record=True) as caught:
+            with _ONE_STUDY, on_demand(), warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 try:
                     self._run(replicate, truth)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from pymc_infoplan.core.jit import INTEGER, Kernels, declared, doubles, integers
 from pymc_infoplan.core.vector_math import exp32, f32, simd_njit
 
 TAIL = 8.0
@@ -129,6 +130,7 @@ def _squares(x: Any, centre: Any, factor: Any, white: Any, out: Any) -> None:
             out[i] += row[i] * row[i]
 
 
+@declared(Kernels.MOVES, *doubles(3, 3, 4))
 @simd_njit
 def _distances(x: Any, centres: Any, factors: Any) -> Any:
     out, white = np.empty((len(x), centres.shape[1], x.shape[2])), np.empty(x.shape[1:])
@@ -138,6 +140,7 @@ def _distances(x: Any, centres: Any, factors: Any) -> Any:
     return out
 
 
+@declared(Kernels.MOVES, *integers(2), *doubles(4, 3, 2))
 @simd_njit
 def _steps(owner: Any, factors: Any, noise: Any, stretch: Any) -> Any:
     out = np.empty(noise.shape)
@@ -205,6 +208,7 @@ def _seed(x: Any, picks: Any, owner: Any) -> None:
             nearest[i] = min(root, nearest[i])
 
 
+@declared(Kernels.MOVES, *doubles(3, 2))
 @simd_njit
 def _seeds(x: Any, picks: Any) -> Any:
     owners = np.zeros((len(x), x.shape[2]), np.int64)
@@ -213,6 +217,7 @@ def _seeds(x: Any, picks: Any) -> Any:
     return owners
 
 
+@declared(Kernels.MOVES, *doubles(3), *integers(2), INTEGER)
 @simd_njit
 def _fit(x: Any, owners: Any, count: int) -> Any:
     """Run a few rounds of expectation-maximisation for Normals. Cluster 0 covers everything."""

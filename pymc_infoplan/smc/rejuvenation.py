@@ -28,6 +28,11 @@ def fewest_particles(columns: int, rows: int) -> int | None:
     return max(160, 4 * columns) if columns >= GRADIENTS_FROM or rows >= MANY_ROWS else None
 
 
+def may_use_gradients(density: Density) -> bool:
+    """Return whether a move may ask for them. This builds the density's charts, as a move does."""
+    return bool(density.charts()) or int(np.sum(~density.discrete)) >= GRADIENTS_FROM
+
+
 class _Proposals:
     """The proposals for continuous columns in one chart, with their tuning.
 

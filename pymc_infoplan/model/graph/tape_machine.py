@@ -12,8 +12,9 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 
-from pymc_infoplan.core.jit import cached_njit
+from pymc_infoplan.core.jit import Kernels, cached_njit, declared, doubles, integers
 from pymc_infoplan.model.graph.tape_math import digamma, erfcx, exp, inlined, log, log1p
 
 LANES = 256
@@ -42,6 +43,12 @@ class Program(NamedTuple):
     slots: int
 
 
+_PROGRAM = types.NamedTuple(
+    (*integers(2), *doubles(1), *integers(1, 1), *doubles(1), types.int64), Program
+)
+
+
+@declared(Kernels.MOVES, *integers(2, 1))
 @cached_njit
 def _uses(code: Any, terms: Any) -> Any:
     """Return each instruction's part, or -1 if no term needs it, and whether it has an adjoint.
@@ -244,6 +251,7 @@ def _backward(code: Any, numbers: Any, start: int, stop: int, v: Any, g: Any, n:
             g[y + j] = 0.0
 
 
+@declared(Kernels.MOVES, _PROGRAM, *doubles(2, 1, 2, 1, 1), types.uint64)
 @machine
 def _run(program: Any, points: Any, totals: Any, gradients: Any, v: Any, g: Any, n: Any) -> None:
     code, numbers, starts, results, weights, _ = program
