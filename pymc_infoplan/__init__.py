@@ -4,6 +4,7 @@ from pymc_infoplan import stop
 from pymc_infoplan.core.discrepancy import Discrepancy
 from pymc_infoplan.core.rows import Rows
 from pymc_infoplan.design.box import Box
+from pymc_infoplan.design.carry import Carry
 from pymc_infoplan.design.simplex import Simplex
 from pymc_infoplan.design.tables import grid
 from pymc_infoplan.eig.catoni import robust_mean
@@ -35,6 +36,7 @@ from pymc_infoplan.trees.sample import sample_tree
 __all__ = [
     "ActionError",
     "Box",
+    "Carry",
     "Decision",
     "Discrepancy",
     "FileError",

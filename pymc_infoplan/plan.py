@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from pymc_infoplan.core.files import as_path
-from pymc_infoplan.core.runs import Run, Runs, as_frame, described, measured, plain
-from pymc_infoplan.design.design import Design
+from pymc_infoplan.core.runs import Run, Runs, as_frame, described, length, measured, plain, stack
+from pymc_infoplan.design.design import Design, Foreseen
 from pymc_infoplan.design.forecast import Forecast
 from pymc_infoplan.design.search import Choice
 from pymc_infoplan.eig.estimate import deviation
@@ -57,6 +57,7 @@ class Plan:
     """Whether the scores are robust means, or None if they are no means of outcomes at all."""
     _forecast: Forecast
     _valuation: Valuation | None
+    _ahead: Foreseen | None
     mi: float
     """The expected information gain (mutual information) of the action, or of the whole batch."""
     se: float
@@ -121,6 +122,29 @@ class Plan:
         return float(self._valued().se[0])
 
     @property
+    def ahead(self) -> pd.DataFrame:
+        """The sequence as now foreseen, a row per step. It begins with this plan's actions.
+
+        ``cost`` and ``mi`` are cumulative, and ``se`` and ``saturated`` qualify ``mi``. A
+        `Decision` has the cumulative ``value`` and ``value_se``. Later steps are valued roughly, as
+        if they could not react to outcomes, and a carried state follows its typical path.
+        """
+        if (ahead := self._ahead) is None:
+            if len(self._runs) > 1:
+                raise NoValue("This batch is no sequence. See plan.actions, or ask with horizon=.")
+            own: dict[str, Any] = {"se": self.se, "saturated": self.saturated}
+            if self._valuation is not None:
+                own = {"value": self.value, "value_se": self.value_se}
+            totals = stack([{"cost": self.cost, "mi": self.mi, **own}])
+            ahead = Foreseen(stack([self._runs[0].action]), totals)
+        table = pd.concat([as_frame(ahead.actions), pd.DataFrame(ahead.totals)], axis=1)
+        return table.set_axis(pd.RangeIndex(1, len(table) + 1, name="step"))
+
+    @property
+    def _looks_ahead(self) -> bool:
+        return self._ahead is not None and length(self._ahead.actions) > len(self._runs)
+
+    @property
     def expected_sd(self) -> pd.Series:
         """The posterior sd to expect once this plan and the pending runs are told.
 
@@ -151,6 +175,8 @@ class Plan:
         and its standard error, ``utility`` is the value less the cost, and ``mi`` concerns which
         choice is best. Among values that noise could give, the pick is the action that most
         narrows the differences between the choices.
+
+        With a horizon, the plan's action starts the best sequence, and need not be the best here.
         """
         choice, estimate = self._choice, self._choice.estimate
         columns = {"mi": estimate.mi, "se": estimate.se, "saturated": estimate.saturated}
@@ -275,11 +301,13 @@ class Plan:
         caption = f"The best {len(leaders)} of {len(self._choice.utility):,} candidates"
         batch = len(self._runs) > 1
         tables = {"Runs": self._planned.table()} if batch else {}
-        tables[caption + ", each on its own" * batch] = leaders
+        tables |= {"Ahead": self.ahead} if self._looks_ahead else {}
+        tables[caption + ", each on its own" * bool(tables)] = leaders
         return markup.summary(self._headline(), tables, "" if batch else self._runs[0].run_id)
 
     def __repr__(self) -> str:
         table = self._planned.table() if len(self._runs) > 1 else self._leaders()
+        table = self.ahead if self._looks_ahead else table
         return f"{self._headline()}\n{table.to_string(max_rows=12, float_format='{:.4g}'.format)}"
 
 
@@ -302,6 +330,7 @@ def plan_of(design: Design, study: Study) -> Plan:
         None if design.gaussian_singles else state.belief.settings.estimator.robust,
         study.forecast(design),
         design.valuation,
+        design.ahead,
         mi=design.mi,
         se=design.se,
         saturated=design.saturated,
@@ -324,9 +353,27 @@ def may_pay(plan: Plan) -> bool:
         free = (costs == 0) & (own.promise > 0) & (own.perfect > 0)
         return np.asarray(free | (own.value * (own.value > own.floor) + own.shortfall > costs))
 
+    if plan._ahead is not None:
+        later = plan._ahead.totals
+        if np.any(later["value"] > later["cost"]):
+            return True
     others = choice.utility > -np.inf
     others[choice.index] &= len(plan._runs) > 1  # the plan's own figure is the better one
     return bool(pays(whole, plan.cost)[0] or pays(choice.estimate, choice.costs)[others].any())
+
+
+def best_rate(plan: Plan) -> float:
+    """Return the most nats per unit cost that an allowed action, or the plan's sequence, offers.
+
+    Under a decision it is nats for each run, whatever its cost.
+    """
+    scores, deciding = plan.scores, plan._valuation is not None
+    rates = scores.loc[scores["utility"] > -np.inf, "mi" if deciding else "utility"].to_numpy()
+    if plan._ahead is not None:
+        later = plan._ahead.totals
+        spent = np.arange(1, len(later["mi"]) + 1) if deciding else later["cost"]
+        rates = np.append(rates, later["mi"] / spent)
+    return float(np.nanmax(rates))
 
 
 def planned_runs(plan: Plan) -> PlannedRuns:

@@ -17,6 +17,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -53,6 +54,7 @@ from pymc_infoplan.sheets.runs import run_columns, sheet_runs
 from pymc_infoplan.storage import loading, saving
 from pymc_infoplan.study import options, pending, to_arviz, undo
 from pymc_infoplan.study.columns import with_columns
+from pymc_infoplan.study.course import carried_in
 from pymc_infoplan.study.discrepancy import with_bases
 from pymc_infoplan.study.edits import OpenPlans
 from pymc_infoplan.study.evaluation import evaluated
@@ -63,7 +65,7 @@ from pymc_infoplan.study.predict import predictions
 from pymc_infoplan.study.repeats import check_repeats
 from pymc_infoplan.study.state import Purpose, RandomSeed, State, seed_from
 from pymc_infoplan.study.study import Order, Study
-from pymc_infoplan.study.tell import MAX_RUNS, NOT_GIVEN, only_new, priced, read_runs
+from pymc_infoplan.study.tell import MAX_RUNS, NOT_GIVEN, only_new, priced, read_runs, with_carried
 from pymc_infoplan.study.untold import attach_measurement
 
 if TYPE_CHECKING:
@@ -143,6 +145,11 @@ class Planner:
         A boolean mask over the candidates, or ``f(candidates, planner)``.
     repeat
         Whether a candidate may be used more than once.
+    horizon
+        Choose the action that starts the best sequence of this many, up to 100. `run` and
+        `simulate` shorten it to the steps that are left.
+    ordered
+        An input whose value must rise from each told or pending run to the next, as time does.
     explore
         The chance of picking an allowed action at random.
     path
@@ -190,6 +197,8 @@ class Planner:
         cost: PerCandidate | None = None,
         allowed: PerCandidate | None = None,
         repeat: bool = True,
+        horizon: int = 1,
+        ordered: str | None = None,
         explore: float = 0.0,
         path: str | os.PathLike[str] | None = None,
         random_seed: RandomSeed = None,
@@ -205,7 +214,8 @@ class Planner:
         setup = Setup({}, outcomes=outcomes, data=options.read_data(data), **functions)
         function = actions if callable(actions) else None
         rough = options.read_discrepancy(discrepancy)
-        spec = Specification(NO_CANDIDATES, function, constraints, setup, target, rough)
+        ahead = options.read_horizon(horizon), options.read_ordered(ordered)
+        spec = Specification(NO_CANDIDATES, function, constraints, setup, target, rough, *ahead)
         if function is not None:
             # The function may look at the posterior, before it is known what an action looks like.
             state = State.started(spec.wrap(model, idata), settings, size, seed)
@@ -243,11 +253,13 @@ class Planner:
     def _problem(self) -> Problem:
         return self._study.problem
 
-    def _advance(self, before: State, after: State | Study, path: Path | None = None) -> None:
+    def _advance(
+        self, before: State, after: State | Study, path: Path | None = None, runs: Runs = ()
+    ) -> None:
         """Go from one state to the next, in the planner and in its file, or in neither.
 
         Every change ends here, and holds the lock from the time when it read `before`. `path`
-        is a file to write in place of the planner's own.
+        is a file to write in place of the planner's own. `runs` are the new ones, in their order.
         """
         if self._state is not before or self._study.is_preview:
             raise OptionError(
@@ -255,7 +267,7 @@ class Planner:
                 "change, which is given up. Change it outside of actions=, move= and sampler=."
             )
         study = after if isinstance(after, Study) else replace(self._study, state=after)
-        own = self._files.own
+        study, own = study.retraced(before, runs), self._files.own
         with ExitStack() as rollback:
             rollback.callback(setattr, self, "_study", self._study)
             if file := path or own:
@@ -276,14 +288,16 @@ class Planner:
         shared: str | Sequence[str] | None = None,
         method: Method | None = None,
         target: str | Sequence[str] | Aim | None = None,
+        horizon: int | None = None,
+        carried: Mapping[str, Any] | None = None,
     ) -> Plan:
         """Return the most informative action, or batch. Nothing changes: asking again agrees.
 
         Parameters
         ----------
-        actions, cost, allowed, target
-            Replace the planner's own for this call. Functions find the earlier picks of the batch
-            in ``planner.pending``.
+        actions, cost, allowed, target, horizon
+            Replace the planner's own for this call. Functions find the earlier picks of the batch,
+            or the earlier steps of a sequence, in ``planner.pending``.
         batch
             The number of runs, which are chosen for their joint information.
         per
@@ -293,6 +307,8 @@ class Planner:
             Inputs that have one value for the whole batch. That value is chosen too.
         method
             ``"particles"`` or ``"gaussian"``. Default: chosen from the problem.
+        carried
+            The present values of some `Carry` inputs, if they are not as the planner has them.
 
         Returns
         -------
@@ -313,7 +329,7 @@ class Planner:
         """
         batch = whole_number("batch", batch, 1, MAX_BATCH)
         study = self._study.with_target(target)
-        order = Order(actions, batch, cost, allowed, per, shared, method)
+        order = Order(actions, batch, cost, allowed, per, shared, method, horizon, carried)
         design = study.choose(self._view, order)
         planned, targeted = [pick.action for pick in design.picks], not study.goal.all_latents
         readiness.make_ready(study.belief, planned, lambda: study.example, targeted)
@@ -369,7 +385,8 @@ class Planner:
         action
             A `Plan`; a mapping for one action, as it was really done, on the list or not; a
             DataFrame with action and outcome columns, such as another planner's `history`; or the
-            path of a CSV or Excel sheet, whose newly filled rows are taken (see `Plan.to_csv`).
+            path of a CSV or Excel sheet, whose newly filled rows are taken (see `Plan.to_csv`). A
+            mapping or a DataFrame may leave out a `Carry`, or give the value that it really had.
         outcome
             A value, or a mapping by outcome name. For a batch, one for each action. The text
             ``"failed"``, here or in a table, does what `fail` does.
@@ -391,8 +408,12 @@ class Planner:
             if is_file and outcome is NOT_GIVEN and run_id is None:
                 runs = sheet_runs(action, study)
             else:
-                given = run_columns(action, study) if isinstance(action, pd.DataFrame) else action
-                runs = read_runs(study.problem.schema, given, outcome, run_id)
+
+                def read(given: Any) -> list[Run]:
+                    given = run_columns(given, study) if isinstance(given, pd.DataFrame) else given
+                    return read_runs(study.problem.schema, given, outcome, run_id)
+
+                runs = with_carried(study, action, read)
             self._plans.check(action, runs, study.belief.history)
             if not study.spec.single_use and (is_file or isinstance(action, pd.DataFrame)):
                 check_repeats(runs, study.state, is_file)
@@ -400,6 +421,7 @@ class Planner:
 
     def _observe(self, runs: Runs, mi: float) -> None:
         """Take in runs that were told or have failed."""
+        given = runs
         failed = only_new_failures(self._state, [x for x in runs if isinstance(x, FailedRun)])
         runs = only_new([x for x in runs if x.outcome], self._state.belief.history)
         runs, failed = (priced(runs, self._study, self), priced(failed, self._study, self))
@@ -412,7 +434,7 @@ class Planner:
             state = state.observe(runs, mi)
         if runs or failed:
             self._plans.close([*runs, *failed])
-            self._advance(study.state, with_failures(state, failed))
+            self._advance(study.state, with_failures(state, failed), runs=given)
 
     def fail(
         self,
@@ -443,7 +465,8 @@ class Planner:
             given = planned_runs(run) if isinstance(run, Plan) else run
             if isinstance(run, Plan):
                 planned_runs(run).check(self._state.paid)
-            self._observe(read_failures(self._state, given, reason, retry), np.nan)
+            read = partial(read_failures, self._state, reason=reason, retry=retry)
+            self._observe(with_carried(self._study, given, read), np.nan)
 
     def commit(self, plan: Plan) -> None:
         """Record that a plan's runs are ordered. `ask` plans around them until they are told.
@@ -585,8 +608,9 @@ class Planner:
         **callables
             The functions that the planner had, which a file cannot hold: any of `likelihood`,
             `sampler`, `move`, `actions`, `cost` and `allowed`. These and `target`, `outcomes`,
-            `data`, `progressbar` and `cores` replace what was saved. With `rebuild`, so does
-            `discrepancy`, and `idata` is a fit of the new model to its own data.
+            `data`, `horizon`, `progressbar` and `cores` replace what was saved. `actions` are
+            needed too if a `Carry` has a function. With `rebuild`, `discrepancy` is replaced, and
+            `idata` is a fit of the new model to its own data.
 
         Returns
         -------
@@ -635,7 +659,7 @@ class Planner:
         with progress("Running", steps, self._state.belief.settings.progressbar) as advance:
             for step in range(steps):
                 try:
-                    plan = self.ask()
+                    plan = self._ask_with(steps - step)
                 except NoActionLeft:
                     return RunRecord(step, "no action left")
                 if stop is not None and (reason := reason_to_stop(stop, self, plan)):
@@ -643,6 +667,13 @@ class Planner:
                 self._carry_out(plan, experiment)
                 advance(1)
         return RunRecord(steps, "steps")
+
+    def _ask_with(self, left: int) -> Plan:
+        """Ask, knowing how many steps are left."""
+        spec = self._study.spec
+        if left < spec.horizon or (left == 1 and spec.ordered is not None):
+            return self.ask(horizon=left)
+        return self.ask()
 
     def _carry_out(self, plan: Plan, experiment: Callable[..., Outcome]) -> None:
         """Measure a plan's action and tell the result, or raise an error that holds it."""
@@ -816,6 +847,11 @@ class Planner:
         result, and ``used_in`` is the nearest named variable that is computed from it.
         """
         return match_table(self._problem.schema.matched)
+
+    @property
+    def carried(self) -> dict[str, Any]:
+        """The value that each `Carry` input has at the next run."""
+        return carried_in(self._state, self._study.spec.carries)
 
     @property
     def path(self) -> Path | None:

@@ -61,6 +61,8 @@ class Setup:
     """Whether a target is given, which may be a row's own latent."""
     ignored: tuple[str, ...] = ()
     """Inputs that only rival models use."""
+    bystanders: tuple[str, ...] = ()
+    """Carried inputs that only the user's rules use. They are `ignored`, yet stay in an action."""
     levels: tuple[Levels, ...] = ()
     """What `Planner.add_levels` has added to the model, call by call."""
     bases: tuple[Basis, ...] = ()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_infoplan.errors import OptionError, fraction, positive
-from pymc_infoplan.plan import Plan, may_pay
+from pymc_infoplan.plan import Plan, best_rate, may_pay
 from pymc_infoplan.planner import Planner, StopFunction, reason_to_stop, study_of
 
 __all__ = [
@@ -99,7 +99,7 @@ def precision(
 
 
 def information(below: float) -> Rule:
-    """Stop once no allowed action offers `below` nats per unit cost.
+    """Stop once no allowed action, and no sequence that is foreseen, offers `below` nats per cost.
 
     Under a `Decision`, these are nats about which choice is best, for each run whatever its cost.
 
@@ -114,15 +114,7 @@ def information(below: float) -> Rule:
     RunRecord(steps=1, reason='information')
     """
     limit = positive("below", below)
-
-    def test(planner: Planner, plan: Plan) -> str:
-        scores = plan.scores
-        allowed = scores[scores["utility"] > -np.inf]
-        return (
-            "information" if allowed["mi" if "value" in scores else "utility"].max() < limit else ""
-        )
-
-    return Rule(test)
+    return Rule(lambda planner, plan: "information" if best_rate(plan) < limit else "")
 
 
 def not_worth_it() -> Rule:

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pymc_infoplan.core.labels import value_axes
-from pymc_infoplan.core.runs import Columns
+from pymc_infoplan.core.runs import Columns, as_column
+from pymc_infoplan.design.carry import Carry, repeated
 from pymc_infoplan.design.simplex import MAX_DIMENSIONS, Blend, Simplex
-from pymc_infoplan.design.tables import check_names, column_of
+from pymc_infoplan.design.tables import check_names, column_of, split_carries
 from pymc_infoplan.errors import ActionError, listed
 
 
@@ -21,7 +22,7 @@ class Box:
     ----------
     **ranges
         For each input, a tuple ``(low, high)`` for a continuous range, whose bounds may be arrays;
-        a `Simplex`, for a blend; or a list, for a discrete choice.
+        a `Simplex`, for a blend; a list, for a discrete choice; or a `Carry`.
 
     Examples
     --------
@@ -32,7 +33,7 @@ class Box:
     """
 
     def __init__(
-        self, **ranges: tuple[ArrayLike, ArrayLike] | Simplex | Sequence[Any] | np.ndarray
+        self, **ranges: tuple[ArrayLike, ArrayLike] | Simplex | Carry | Sequence[Any] | np.ndarray
     ) -> None:
         self._ranges = Ranges(ranges)
 
@@ -43,7 +44,8 @@ class Box:
 class Ranges:
     """The checked ranges of a `Box`, and the map onto them from the unit cube.
 
-    Each number of a continuous input or a blend has an axis. Then each choice has one.
+    Each number of a continuous input or a blend has an axis. Then each choice has one. A carried
+    input has none, and is `held` at one value.
     """
 
     @staticmethod
@@ -53,6 +55,8 @@ class Ranges:
     def __init__(self, ranges: Mapping[str, Any]) -> None:
         check_names(list(ranges))
         self.names = list(ranges)
+        self.carries, ranges = split_carries(ranges)
+        self.held = {name: source.start for name, source in self.carries.items()}
         self.blends = {x: Blend.of(r) for x, r in ranges.items() if isinstance(r, Simplex)}
         self.bounds = {x: _bounds(x, r) for x, r in ranges.items() if isinstance(r, tuple)}
         self.bounds |= {name: (blend.low, blend.high) for name, blend in self.blends.items()}
@@ -72,7 +76,13 @@ class Ranges:
     def __repr__(self) -> str:
         ranges: dict[str, Any] = {x: (a.tolist(), b.tolist()) for x, (a, b) in self.bounds.items()}
         ranges |= {name: options.tolist() for name, options in self.choices.items()} | self.blends
+        ranges |= self.carries
         return f"Box({', '.join(f'{name}={ranges[name]!r}' for name in self.names)})"
+
+    def as_box(self) -> Box:
+        box = Box.__new__(Box)
+        box._ranges = self
+        return box
 
     def fixed(self, values: Mapping[str, Any]) -> "Ranges":
         """Return the same box with some inputs held at these values. It keeps all its axes."""
@@ -82,7 +92,9 @@ class Ranges:
         box.bounds, box.choices = dict(self.bounds), dict(self.choices)
         box.blends = {name: blend for name, blend in self.blends.items() if name not in values}
         for name, value in values.items():
-            if name in self.choices:
+            if name in self.held:
+                box.held = box.held | {name: as_column([value])}
+            elif name in self.choices:
                 box.choices[name] = _choices(name, [value])
             else:
                 held = np.broadcast_to(np.array(value, dtype=float), self.bounds[name][0].shape)
@@ -120,7 +132,7 @@ class Ranges:
 
     def at(self, unit: np.ndarray) -> Columns:
         """Return the actions at the `nearest` points to these, (A, dimensions)."""
-        columns, unit = {}, self.nearest(unit)
+        columns, unit = repeated(self.held, len(unit)), self.nearest(unit)
         for name, (low, high) in self.bounds.items():
             share = unit[:, self.axes[name]].reshape(len(unit), *low.shape)
             columns[name] = np.clip((1 - share) * low + share * high, low, high)

@@ -12,6 +12,7 @@ from pymc_infoplan.core.labels import aligned, axes_of, is_default, is_reorderin
 from pymc_infoplan.core.runs import Columns, Run, Runs, action_at, described, length, matches
 from pymc_infoplan.design.box import Box
 from pymc_infoplan.design.failures import Failures
+from pymc_infoplan.design.ordering import Ordering
 from pymc_infoplan.design.tables import Table
 from pymc_infoplan.errors import OptionError
 
@@ -27,6 +28,7 @@ class Constraints:
     default_cost: float = 1.0
     """That of the target. Unless it is 0, costs divide the scores, and must be positive."""
     failures: Failures = field(default_factory=Failures)
+    ordering: Ordering | None = None
 
     def refuse_arrays(self, names: Sequence[str]) -> None:
         """Raise if one of these is an array, which fits only the list it was made for."""
@@ -77,8 +79,10 @@ class Constraints:
         return np.where(needed, costs, 1.0)
 
     def mask(self, table: Table) -> np.ndarray:
-        """Return which candidates `allowed` lets through, of those that have not failed."""
+        """Return which candidates `allowed` lets through, of those that are not failed or past."""
         spared = self.failures.spare(table.columns)
+        if self.ordering is not None:
+            spared &= self.ordering.ranks(table.columns) > self.ordering.after
         if self.allowed is None:
             return spared
         mask = self.evaluate("allowed", table)

@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
+from pymc_infoplan.core.runs import Columns
 from pymc_infoplan.design.rules import Pick, Rules
 from pymc_infoplan.design.search import Choice
 from pymc_infoplan.eig.value.stakes import Valuation
@@ -29,6 +32,14 @@ class Request:
 
 
 @dataclass(frozen=True, eq=False)
+class Foreseen:
+    """A sequence of actions, and the cumulative figures after each, as `Plan.ahead` names them."""
+
+    actions: Columns
+    totals: Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
 class Design:
     """Picks, with the information that they add to the pending runs."""
 
@@ -45,6 +56,8 @@ class Design:
     """Whether that approximation was found to serve this design."""
     valuation: Valuation | None = None
     """What the picks are jointly worth, if the goal is a decision."""
+    ahead: Foreseen | None = None
+    """The sequence that the picks begin, if one was planned."""
 
     @property
     def cost(self) -> float:

@@ -161,19 +161,24 @@ class Greedy:
 
     def _warn(self, picks: Picks, terms: Sequence[Estimate]) -> None:
         warn_invalid(self.invalid, len(self.request.belief.particles.flat))
-        for place in np.flatnonzero([term.saturated[0] for term in terms])[:1]:
-            action, mi = described(picks[place].action), terms[place].mi[0]
-            if np.isinf(mi):
-                warn(
-                    f"The score of {action} is infinite: no inner particle could have produced "
-                    "some outcome. Use the default estimator, or more draws."
-                )
-            else:
-                warn(
-                    f"The score of {action}, {mi:.2f} nats, is saturated: one outcome teaches more "
-                    "than the particles can show, so take it as a lower bound. The ranking is "
-                    "rough too. Use more draws if the value matters."
-                )
+        warn_saturated(picks, terms)
+
+
+def warn_saturated(picks: Picks, terms: Sequence[Estimate]) -> None:
+    """Say that a pick's score is only a lower bound, if one is."""
+    for place in np.flatnonzero([term.saturated[0] for term in terms])[:1]:
+        action, mi = described(picks[place].action), terms[place].mi[0]
+        if np.isinf(mi):
+            warn(
+                f"The score of {action} is infinite: no inner particle could have produced "
+                "some outcome. Use the default estimator, or more draws."
+            )
+        else:
+            warn(
+                f"The score of {action}, {mi:.2f} nats, is saturated: one outcome teaches more "
+                "than the particles can show, so take it as a lower bound. The ranking is "
+                "rough too. Use more draws if the value matters."
+            )
 
 
 def _summed(singles: Choice, picks: Picks, terms: Sequence[Estimate]) -> Design:

@@ -53,7 +53,7 @@ def table_with(
     columns[name][len(column) :] = values.reshape(-1, *(1,) * (column.ndim - 1))
     labels = _longer_index(table.labels, column, copied, values)
     longer: dict[str, Any] = {x: array[rows] for x, array in arrays.items()}
-    return Table(columns, labels), replace(constraints, **longer)
+    return Table(columns, labels, carries=table.carries), replace(constraints, **longer)
 
 
 def _warn_of_gaps(name: str, levels: Sequence[Any], count: int) -> None:

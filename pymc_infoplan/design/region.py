@@ -46,7 +46,8 @@ class Region:
 
     def allows(self, unit: np.ndarray) -> np.ndarray:
         rules = self.constraints
-        if not len(unit) or (rules.allowed is None and rules.repeat and not rules.failures.actions):
+        binding = rules.allowed is not None or rules.failures.actions or rules.ordering
+        if not len(unit) or (rules.repeat and not binding):
             return np.ones(len(unit), dtype=bool)
         return self.free_in(self.table(unit))
 

@@ -258,11 +258,18 @@ class Menu:
         used, barred = np.sum(~self.left), np.sum(self.left & ~self._first[0])
         failed = np.sum(self.left & ~self.rules.first.failures.spare(self.table.columns))
         counts = f"{used} are used{f', {failed} have failed' * bool(failed)} and {barred - failed}"
-        return f"Of {len(self.left)} candidates, {counts} not allowed"
+        ordering = self.rules.first.ordering
+        past = f", or do not come after the last {ordering.name!r}" if ordering else ""
+        return f"Of {len(self.left)} candidates, {counts} not allowed{past}"
 
 
 def dead_end(rules: Rules, picks: int) -> NoActionLeft:
     """Return the error for a batch that the user's function ended early."""
+    if (ordering := rules.first.ordering) is not None:
+        return NoActionLeft(
+            f"Only {picks} more runs were found that are allowed and whose {ordering.name!r} "
+            f"rises: too few for a batch of {rules.size}."
+        )
     return NoActionLeft(
         f"After {picks} picks no candidate is allowed and left, and no other way was found to "
         f"fill a batch of {rules.size}. The function `allowed` finds the earlier picks in "

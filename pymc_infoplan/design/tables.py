@@ -20,6 +20,7 @@ from pymc_infoplan.core.labels import (
 )
 from pymc_infoplan.core.rows import ROW, row_index
 from pymc_infoplan.core.runs import RESERVED, Columns, as_column, as_frame
+from pymc_infoplan.design.carry import Carries, Source
 from pymc_infoplan.design.simplex import Simplex
 from pymc_infoplan.errors import ActionError, listed
 
@@ -34,6 +35,8 @@ class Table:
     labels: pd.Index
     inner: Mapping[str, list[pd.Index]] = field(default_factory=dict)
     """The labels that came with the axes of each input's vectors."""
+    carries: Carries = field(default_factory=dict)
+    """The inputs that are not chosen. Their columns hold one value."""
 
     def frame(self) -> pd.DataFrame:
         return as_frame(self.columns, self.labels)
@@ -153,6 +156,14 @@ def check_names(names: Sequence[Any], reserved: Sequence[str] = RESERVED) -> Non
             )
 
 
+def split_carries(given: Mapping[str, Any]) -> tuple[Carries, Mapping[str, Any]]:
+    """Return the inputs that are carried, and those that are chosen."""
+    carries = {name: source for name, x in given.items() if (source := Source.of(x))}
+    if len(carries) == len(given):
+        raise ActionError("Every input is a Carry, so there is nothing to choose.")
+    return carries, {name: x for name, x in given.items() if name not in carries}
+
+
 def read_table(actions: Any, reserved: Sequence[str] = RESERVED) -> Table:
     """Read a mapping of columns or a DataFrame. The columns' labels are the candidates'."""
     if isinstance(actions, Simplex):
@@ -166,6 +177,7 @@ def read_table(actions: Any, reserved: Sequence[str] = RESERVED) -> Table:
         )
     given = frame_columns(actions) if isinstance(actions, pd.DataFrame) else actions
     check_names(list(given), reserved)
+    names, (carries, given) = list(given), split_carries(given)
     if (labels := _row_labels(given)) is not None:
         given = {name: in_order(x, labels, f"The action {name!r}") for name, x in given.items()}
     columns = {name: column_of(name, values) for name, values in given.items()}
@@ -178,6 +190,8 @@ def read_table(actions: Any, reserved: Sequence[str] = RESERVED) -> Table:
     count = max(lengths.values(), default=1)
     check_count(count)
     columns = {name: x if x.ndim else np.repeat(x[None], count) for name, x in columns.items()}
+    columns |= {name: source.start.repeat(count, axis=0) for name, source in carries.items()}
     if labels is None:
         labels = row_index(columns) if ROW in columns else pd.RangeIndex(count)
-    return Table(columns, labels.copy(), {name: value_axes(name, x) for name, x in given.items()})
+    inner = {name: value_axes(name, x) for name, x in given.items()}
+    return Table({name: columns[name] for name in names}, labels.copy(), inner, carries)

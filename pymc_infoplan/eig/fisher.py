@@ -55,7 +55,8 @@ def fisher_factors(predictive: Predictive, draws: int, size: int, seed: int) -> 
     parts = [x for x in parts if x.any()] or [parts[0][:, :1]]
     rows = np.hstack([np.broadcast_to(x, (predictive.actions, *x.shape[1:])) for x in parts])
     invalid = invalid | ~np.isfinite(rows).all(axis=(1, 3))
-    rows = _compressed(np.where(invalid[:, None, :, None], 0.0, rows))
+    rows = np.where(invalid[:, None, :, None], 0.0, rows)
+    rows = _compressed(rows[:, used] if (used := rows.any(axis=(0, 2, 3))).any() else rows[:, :1])
     return Factors(
         np.ascontiguousarray(rows.transpose(2, 3, 1, 0)), invalid, all(map(_is_normal, outcomes))
     )

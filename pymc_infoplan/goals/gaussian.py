@@ -71,6 +71,20 @@ class Covariances:
         both = np.stack([roots, given(roots, axes * used[..., None])])
         return replace(self, roots=both, rank=int(used.sum(axis=1).max()))
 
+    def some(self, draws: slice) -> Self:
+        """Return the covariances at some of the draws, with no correction for spreads."""
+        around = self.around
+        around = replace(around, centres=around.centres[draws], stretch=around.stretch[draws])
+        return replace(self, around=around, roots=self.roots[:, draws], spreads=None)
+
+    def side_by_side(self, roots: np.ndarray) -> Self:
+        """Return W sets of roots (H, W, S, D, D) as one at W S draws. It has no `rows`."""
+        return replace(self, roots=roots.reshape(len(roots), -1, *roots.shape[3:]))
+
+    def each(self, rows: np.ndarray) -> np.ndarray:
+        """Return the gain (S, A) of each action on its own."""
+        return np.asarray(np.tensordot(SIGNS[: len(self.roots)], gains_of(self.leverages(rows)), 1))
+
     def rows(self, actions: Columns) -> np.ndarray:
         """Return the Fisher factors (S, D, r, A) of some actions."""
         return self.around.factors(actions)

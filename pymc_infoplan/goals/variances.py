@@ -14,6 +14,7 @@ by the approximation of Houlsby et al. (2011) to the entropy of a probit.
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import numpy as np
 from scipy import special
@@ -60,6 +61,13 @@ class PredictionCovariances(Covariances):
             around, roots[None], None, slopes=slopes, shares=inputs.weights, distances=distances
         )
 
+    def some(self, draws: slice) -> Self:
+        return replace(super().some(draws), slopes=self.slopes[draws])
+
+    def side_by_side(self, roots: np.ndarray) -> Self:
+        slopes = np.tile(self.slopes, (roots.shape[1], 1, 1, 1))
+        return replace(super().side_by_side(roots), slopes=slopes)
+
     def _entropy(self, left: np.ndarray) -> np.ndarray:
         """Return the entropies of the sides, if these shares (..., M) of the variances are left."""
         assert self.distances is not None
@@ -81,7 +89,7 @@ class PredictionCovariances(Covariances):
     def taught(self, before: np.ndarray, after: np.ndarray, gains: np.ndarray) -> np.ndarray:
         return np.asarray((self.unknown(before) - self.unknown(after))[None] @ self.shares)
 
-    def _each(self, rows: np.ndarray) -> np.ndarray:
+    def each(self, rows: np.ndarray) -> np.ndarray:
         """Return each action's gain (S, A). The rows of an input's factor count one by one."""
         runs, inputs = (
             _whitened(self.roots[0], rows, True),
@@ -100,7 +108,7 @@ class PredictionCovariances(Covariances):
         return np.array(gains)
 
     def additions(self, rows: np.ndarray, leverages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        gains = np.maximum(self._each(rows).mean(axis=0), 0)
+        gains = np.maximum(self.each(rows).mean(axis=0), 0)
         return gains, self.floor(gains)
 
     @property
@@ -113,7 +121,7 @@ class PredictionCovariances(Covariances):
         )
         blocks = np.array_split(np.arange(length(actions)), min(count, length(actions)))
         return concatenate(
-            [self.estimate(self._each(self.rows(take(actions, x)))[None]) for x in blocks]
+            [self.estimate(self.each(self.rows(take(actions, x)))[None]) for x in blocks]
         )
 
 

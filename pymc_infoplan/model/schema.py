@@ -22,6 +22,7 @@ class ModelSchema(Schema):
 
     def __init__(self, parts: Wrapped, setup: Setup) -> None:
         self.likelihood, self.own, self._ignored = parts.likelihood, parts.own_runs, setup.ignored
+        self._bystanders = setup.bystanders
         self.outcome_names, self.model = parts.outcome_names, parts.latents.model
         coords = self.model.coords
         self.coords = {dim: pd.Index(list(x)) for dim, x in coords.items() if x is not None}
@@ -90,7 +91,7 @@ class ModelSchema(Schema):
                 )
             checked[MEASURE] = actions[MEASURE].astype(object)
         self.likelihood.check_actions(actions | checked)
-        return checked
+        return checked | {name: actions[name] for name in self._bystanders if name in actions}
 
     def check_outcome(
         self, action: Mapping[str, Any], outcome: Mapping[str, Any]

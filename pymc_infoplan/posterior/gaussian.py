@@ -16,12 +16,14 @@ is too small, so it is raised until the draws' mean covariance is no wider than 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from scipy import special
 
-from pymc_infoplan.core.runs import Columns, by_measure, distinct, length, take
+from pymc_infoplan.core.runs import MEASURE, Columns, by_measure, distinct, length, take
 from pymc_infoplan.eig.fisher import STEP, fisher_factors, slopes
+from pymc_infoplan.eig.predictive import Predictive
 from pymc_infoplan.errors import NotGaussian
 from pymc_infoplan.posterior.belief import Belief
 from pymc_infoplan.problem import Target
@@ -51,16 +53,24 @@ class Frame:
     noise
         The variance that the finite number of particles gives to one entry of the whitened
         precision.
+    examples
+        A prediction for each kind of action that has been met, which shows its family and size.
     """
 
-    def __init__(self, belief: Belief, rng: np.random.Generator, target: Target | None) -> None:
+    def __init__(
+        self,
+        belief: Belief,
+        rng: np.random.Generator,
+        target: Target | None,
+        most: int = MAX_POINTS,
+    ) -> None:
         self.belief, self.smooth = belief, belief.problem.smooth(belief.history)
         if target is not None and target.discrete:
             raise NotGaussian("the target is discrete")
         particles, self.size = belief.particles, belief.particles.flat.shape[1]
         if self.size > MAX_LATENTS:
             raise NotGaussian(f"it takes {MAX_LATENTS:,} latents, and there are {self.size:,}")
-        count = min(particles.draws, -(-max(MAX_POINTS, 8 * self.size) // particles.chains))
+        count = min(particles.draws, -(-max(most, 8 * self.size) // particles.chains))
         points = rng.permutation(particles.resampled(rng, count).reshape(-1, self.size))
         count = len(np.unique(points[:, 0]))
         if count < 2 * self.size + 8 or not np.ptp(points, axis=0).all():
@@ -82,6 +92,7 @@ class Frame:
                 gradient[:, np.setdiff1d(np.arange(self.size), leaves)] = np.nan
             scores, self.stretch, warped = _normal_scores(self.points)
             self.root, share = _root(scores, np.where(warped, np.nan, gradient * self.stretch))
+        self.examples: dict[tuple[Any, ...], Predictive] = {}
         self.noise = 2 * share / count  # neighbouring particles are correlated
 
     @cached_property
@@ -134,7 +145,10 @@ class Neighbourhood:
         belief, size, found = self.frame.belief, self.frame.size, []
         predict = partial(belief.problem.predict, whole=True)
         for kind in by_measure(actions):
-            first = predict(belief.particles.flat[:2], (), take(actions, kind[:1]))
+            one = take(actions, kind[:1])
+            shapes = *one.get(MEASURE, ()), *(column.shape for column in one.values())
+            if (first := self.frame.examples.get(shapes)) is None:
+                first = self.frame.examples[shapes] = predict(belief.particles.flat[:2], (), one)
             # Outcomes of no known family are simulated for one action at a time, at many draws.
             known = all(part.tabulated for part in first.separated())
             width, count = first.size, 1 if known else min(len(self.centres), 128)

@@ -5,7 +5,7 @@ its study. Each simulated study has a deep copy of its own, so a policy may keep
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,8 +22,6 @@ from pymc_infoplan.design.tables import Table, records_of
 from pymc_infoplan.errors import ActionError, NoActionLeft, OptionError, listed
 from pymc_infoplan.plan import Plan, planned_runs
 from pymc_infoplan.planner import Planner, study_of
-from pymc_infoplan.problem import Problem
-from pymc_infoplan.study import options
 from pymc_infoplan.study.study import Study
 from pymc_infoplan.study.tell import checked_action
 
@@ -32,6 +30,8 @@ GivenPolicy = str | Policy | pd.DataFrame | Mapping[str, Any] | Sequence[Mapping
 Action = dict[str, Any]
 
 BUILT_IN = ("adaptive", "random", "fixed")
+ORDERED_POINTS = 2048
+"""How many points stand for a Box in which an input must rise."""
 
 
 def _adaptive(planner: Planner, rng: np.random.Generator, batch: int) -> Plan:
@@ -62,30 +62,50 @@ class _NonAdaptive:
         self.taken += 1
         return region.sample(1, rng)
 
+    def _rising(self, ranks: np.ndarray, left: int, rng: np.random.Generator) -> np.ndarray:
+        """Return the places of the value to take next, as the lowest of `left` that are to come."""
+        values = np.unique(ranks)
+        if self.even:
+            place = round(len(values) / left) - 1 if len(values) >= left else 0
+        else:
+            place = rng.choice(len(values), min(left, len(values)), replace=False).min()
+        return np.flatnonzero(ranks == values[place])
+
     def __call__(self, planner: Planner, rng: np.random.Generator) -> list[Action]:
-        study = study_of(planner)
-        candidates = study.candidates(planner)
-        constraints = study.constraints(planner, failures=study.failures(candidates))
-        used = [run.action for run in study.belief.history]
-        picks: list[Action] = []
-
-        def free_in(table: Table) -> np.ndarray:
-            barred = [] if constraints.repeat else [*used, *picks]
-            return np.flatnonzero(constraints.mask(table) & unused(table.columns, barred))
-
-        for _ in range(self.batch):
-            if isinstance(candidates, Table):
-                if not (free := free_in(candidates)).size:
-                    raise NoActionLeft("Every candidate is used up or not allowed.")
-                index = free[int(self._unit(1, 1, rng)[0, 0] * len(free))]
-                picks.append(action_at(candidates.columns, index))
-                self.taken += 1
-                continue
-            check = study.problem.schema.check_actions
-            region = Region(Ranges.of(candidates), constraints, [*used, *picks], check)
-            unit = self._next_even(region) if self.even else region.sample(1, rng)
-            picks.append(action_at(region.table(unit).columns, 0))
-        return picks
+        study, picks = study_of(planner), list[Action]()
+        offer = study.offer(planner)
+        candidates, constraints = (
+            offer.candidates,
+            study.constraints(planner, failures=offer.failures),
+        )
+        for done in range(self.batch):
+            used = [*(run.action for run in offer.used), *picks]
+            table, ordering = candidates, constraints.ordering
+            if isinstance(table, Box):
+                region = Region(
+                    Ranges.of(table), constraints, used, study.problem.schema.check_actions
+                )
+                if ordering is None:
+                    unit = self._next_even(region) if self.even else region.sample(1, rng)
+                    picks.append(action_at(region.table(unit).columns, 0))
+                    continue
+                table = region.table(
+                    region.sample(ORDERED_POINTS, np.random.default_rng(0) if self.even else rng)
+                )
+            barred = [] if constraints.repeat else used
+            if not (
+                free := np.flatnonzero(constraints.mask(table) & unused(table.columns, barred))
+            ).size:
+                raise NoActionLeft("Every candidate is used up or not allowed.")
+            if ordering is not None:
+                left = (study.left or self.batch) - done
+                free = free[self._rising(ordering.ranks(table.columns)[free], left, rng)]
+            picks.append(
+                action_at(table.columns, free[int(self._unit(1, 1, rng)[0, 0] * len(free))])
+            )
+            constraints = replace(constraints, ordering=ordering and ordering.beyond(picks))
+            self.taken += 1
+        return [{x: v for x, v in pick.items() if x not in offer.carries} for pick in picks]
 
 
 @dataclass
@@ -136,14 +156,17 @@ def _policy(name: str, given: Any, study: Study, batch: int) -> Policy:
             f"The policy {name!r} is {given!r}; expected one of {listed(BUILT_IN)}, a table of "
             f"actions, or a function f(planner, rng).{hint}"
         )
-    rows = study.spec.rows
-    table = options.checked(study.problem, options.read_candidates(given, bool(rows)), rows)
+    table = study.candidates(None, given)
     assert isinstance(table, Table)
-    return _Cycle(batch, table)
+    chosen = {name: column for name, column in table.columns.items() if name not in table.carries}
+    return _Cycle(batch, Table(chosen, table.labels))
 
 
-def checked_actions(problem: Problem, chosen: Any) -> list[Action]:
-    """Return what a policy chose: a Plan, one action, or a list or table of them."""
+def checked_actions(study: Study, chosen: Any) -> list[Action]:
+    """Return what a policy chose: a Plan, one action, or a list or table of them.
+
+    A carried input that it left out is still left out.
+    """
     if isinstance(chosen, Plan):
         planned_runs(chosen).check()
         return [dict(run.action) for run in planned_runs(chosen).runs]
@@ -160,4 +183,8 @@ def checked_actions(problem: Problem, chosen: Any) -> list[Action]:
             "a list or DataFrame of actions, or None to end the study."
         )
     inputs = ({str(x): value for x, value in action.items() if x != "run_id"} for action in actions)
-    return [checked_action(problem.schema, action) for action in inputs]
+    schema, starts, checked = study.problem.schema, study.spec.starts, []
+    for action in inputs:
+        whole = checked_action(schema, starts | action)
+        checked.append({x: value for x, value in whole.items() if x in action or x not in starts})
+    return checked

@@ -15,7 +15,7 @@ from scipy import stats
 from pymc_infoplan.core.runs import Run, Runs, as_frame, stack
 from pymc_infoplan.errors import NoActionLeft, OptionError, RunFailed
 from pymc_infoplan.plan import Plan
-from pymc_infoplan.planner import Outcome, Planner, StopFunction, study_of
+from pymc_infoplan.planner import Outcome, Planner, StopFunction, study_of, with_study
 from pymc_infoplan.posterior.belief import Belief
 from pymc_infoplan.posterior.readiness import on_demand
 from pymc_infoplan.rehearsal.bounds import information_bounds
@@ -68,6 +68,7 @@ class Simulation:
     seed: int
     stop: StopFunction | None
     metrics: Mapping[str, Metric]
+    batch: int
 
     def run_replicate(self, repeat: int, truth: Truth) -> list[Replicate]:
         """Run every policy on one truth. An error ends only the study in which it arose."""
@@ -107,7 +108,9 @@ class Simulation:
         for step in self.checkpoints:
             while replicate.steps < step and not ended:
                 started = time.process_time()
-                if ended := (chosen := self._choice(policy, planner, choices)) is None:
+                left = (self.checkpoints[-1] - replicate.steps) * self.batch
+                own = with_study(planner, replace(study_of(planner), left=left))
+                if ended := (chosen := self._choice(policy, own, choices)) is None:
                     break
                 replicate.choosing += time.process_time() - started
                 noise = stream(3, replicate.steps)
@@ -131,7 +134,7 @@ class Simulation:
             return None
         if chosen is None or self.stop is None:
             return chosen
-        actions = checked_actions(study_of(planner).problem, chosen)
+        actions = checked_actions(study_of(planner), chosen)
         plan = chosen if isinstance(chosen, Plan) else planner.evaluate(as_frame(stack(actions)))
         return None if self.stop(planner.copy(), plan) else chosen
 
@@ -154,7 +157,11 @@ class Simulation:
         self, planner: Planner, chosen: Any, truth: Truth, noise: np.random.Generator
     ) -> float:
         """Measure and tell what a policy chose. Return the CPU seconds that telling took."""
-        actions = checked_actions(study_of(planner).problem, chosen)
+        actions = checked_actions(study_of(planner), chosen)
+        if study_of(planner).spec.starts.keys() - set.intersection(*map(set, actions)):
+            # Each run starts in the state that the one before it leaves.
+            whole = (planner.carried | action for action in actions)
+            return sum(self._carry_out(planner, action, truth, noise) for action in whole)
         outcomes = self._outcomes(planner, truth, actions, noise)
         started = time.process_time()
         failed = any(isinstance(outcome, RunFailed) for outcome in outcomes)

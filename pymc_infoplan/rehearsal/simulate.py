@@ -164,7 +164,7 @@ def simulate(
         reason = why_no_bounds(belief, rng)
     start = _quiet(planner, alone=executor is None)
     simulation = Simulation(
-        start, chosen, experiment, measured, parts, prob, not reason, seed, stop, metrics
+        start, chosen, experiment, measured, parts, prob, not reason, seed, stop, metrics, batch
     )
 
     studies: list[Replicate] = []

@@ -34,6 +34,7 @@ _REPLACEABLE = (
     "idata",
     "target",
     "discrepancy",
+    "horizon",
     "progressbar",
     "cores",
 )
@@ -117,7 +118,13 @@ def _specification(record: Record, arrays: Arrays, given: Mapping[str, Any]) -> 
         candidates = values.decode_candidates(record["candidates"], arrays)
     constraints = _constraints(record, arrays, given)
     target = given["target"] if "target" in given else decode_target(saved["target"], arrays)
-    return Specification(candidates, actions, constraints, setup, target, discrepancy)
+    ahead = record.get("ahead", {})
+    horizon = options.read_horizon(given.get("horizon", ahead.get("horizon", 1)))
+    rest = target, discrepancy, horizon, ahead.get("ordered")
+    spec = Specification(candidates, actions, constraints, setup, *rest)
+    if lost := [x for x in record["candidates"].get("carries", ()) if x not in spec.carries]:
+        raise OptionError(f"The study carries {listed(lost)}, so actions= needs its ip.Carry too.")
+    return spec
 
 
 def _constraints(record: Record, arrays: Arrays, given: Mapping[str, Any]) -> Constraints:
@@ -138,6 +145,7 @@ def _with_orders(state: State, record: Record) -> State:
     schema = state.belief.problem.schema
     failures = values.decode_failures(record.get("failures", ()), schema)
     state = replace(state, withdrawn=decode_runs(record["withdrawn"], None), failures=failures)
+    state = replace(state, course=tuple(record.get("ahead", {}).get("course", ())))
     return pending.with_orders(state, decode_runs(record["orders"], schema))
 
 

@@ -59,6 +59,9 @@ def encoded(study: Study, autosave: bool, whole: bool) -> bytes:
         used = {name for name, _ in belief.problem.schema.matched}
         if names := [name for name in table if name in used]:
             record["data"] = values.encode_data(table[names], arrays)
+    if (spec := study.spec).horizon > 1 or spec.ordered is not None or spec.carries:
+        ahead = {"horizon": spec.horizon, "ordered": spec.ordered, "course": list(state.course)}
+        record["ahead"] = ahead
     if state.failures:
         record["failures"] = values.encode_failures(state.failures)
     if (settings := study.spec.discrepancy) is not None:
@@ -71,7 +74,7 @@ def _version(record: dict[str, Any]) -> int:
     """Return the oldest format that holds a record, so that older releases open what they can."""
     ranges = record["candidates"].get("ranges", {}).values()
     newer = [
-        record.keys() & {"levels", "discrepancy", "failures", "data"},
+        record.keys() & {"levels", "discrepancy", "failures", "data", "ahead"},
         "again" in record["candidates"],
         any(x.keys() - {"bounds", "choices"} for x in ranges),
         isinstance(record["options"]["target"], dict),
@@ -92,7 +95,9 @@ def _functions(spec: Specification) -> list[str]:
     setup, cost, allowed = spec.setup, spec.constraints.cost, spec.constraints.allowed
     given = {"likelihood": setup.likelihood, "sampler": setup.sampler, "move": setup.move}
     given |= {x: rule for x, rule in (("cost", cost), ("allowed", allowed)) if callable(rule)}
-    return [x for x, value in (given | {"actions": spec.function}).items() if value is not None]
+    nexts = (source.next for source in spec.carries.values() if callable(source.next))
+    given |= {"actions": spec.function or next(nexts, None)}
+    return [x for x, value in given.items() if value is not None]
 
 
 def _options(study: Study, arrays: netcdf.Arrays) -> dict[str, Any]:

@@ -13,8 +13,9 @@ from pymc_infoplan.core.levels import Levels
 from pymc_infoplan.core.rows import Rows
 from pymc_infoplan.core.runs import FailedRun, Run, Runs, action_at, as_column, stack
 from pymc_infoplan.design.box import Box, Ranges
+from pymc_infoplan.design.carry import Carries, Carry
 from pymc_infoplan.design.simplex import Simplex
-from pymc_infoplan.design.tables import Table
+from pymc_infoplan.design.tables import Table, split_carries
 from pymc_infoplan.eig.estimator import Estimator
 from pymc_infoplan.eig.nested import NestedEstimator
 from pymc_infoplan.eig.pooled import PooledEstimator
@@ -177,12 +178,24 @@ def encode_candidates(
         ranges = {x: {"bounds": encode_value(pair)} for x, pair in box.bounds.items()}
         ranges |= {x: {"choices": encode_value(items)} for x, items in box.choices.items()}
         ranges |= {x: {"simplex": {"size": b.size, **b.options}} for x, b in box.blends.items()}
-        return {"kind": "box", "ranges": {name: ranges[name] for name in box.names}}
+        ranges |= {name: {"carried": True} for name in box.carries}
+        ranges = {name: ranges[name] for name in box.names}
+        return {"kind": "box", "ranges": ranges, **_encode_carries(box.carries)}
     columns = {
         name: encode_column(column, f"{prefix}_{i}", arrays)
         for i, (name, column) in enumerate(candidates.columns.items())
     }
-    return {"kind": "table", "columns": columns, "index": _encode_index(candidates.labels)}
+    index, carries = _encode_index(candidates.labels), _encode_carries(candidates.carries)
+    return {"kind": "table", "columns": columns, "index": index, **carries}
+
+
+def _encode_carries(carries: Carries) -> dict[str, Any]:
+    """A function is left out, so that `load` asks for the actions again."""
+    saved = {
+        name: {"start": encode_value(x.start[0]), "next": None if callable(x.next) else x.next}
+        for name, x in carries.items()
+    }
+    return {"carries": saved} if saved else {}
 
 
 def _decode_range(saved: Mapping[str, Any]) -> Any:
@@ -195,7 +208,10 @@ def decode_candidates(saved: Mapping[str, Any], arrays: Arrays) -> Candidates:
     if saved["kind"] == "rows":
         measured = decode_column(saved["measured"], arrays)
         return Rows(saved["outcome"], measured, again=saved.get("again", False))
+    carries = {x: Carry(y["start"], y["next"]) for x, y in saved.get("carries", {}).items()}
     if saved["kind"] == "box":
-        return Box(**{name: _decode_range(x) for name, x in saved["ranges"].items()})
+        return Box(**{x: carries.get(x) or _decode_range(y) for x, y in saved["ranges"].items()})
     columns = {name: decode_column(column, arrays) for name, column in saved["columns"].items()}
-    return Table(columns, _decode_index(saved["index"]))
+    return Table(
+        columns, _decode_index(saved["index"]), carries=split_carries(columns | carries)[0]
+    )

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_infoplan.core.runs import Run, action_at
+from pymc_infoplan.core.runs import Run, action_at, stack
 from pymc_infoplan.design.batches import MAX_BATCH, evaluate, read_method
 from pymc_infoplan.design.constraints import Constraints
 from pymc_infoplan.design.design import Design
 from pymc_infoplan.design.rules import Pick
 from pymc_infoplan.design.tables import Table
 from pymc_infoplan.errors import ActionError
+from pymc_infoplan.study.course import rolled
 from pymc_infoplan.study.state import Purpose
 from pymc_infoplan.study.study import Study, View
 from pymc_infoplan.study.tell import priced
@@ -21,6 +22,9 @@ def evaluated(study: Study, view: View, design: Any, method: Any) -> Design:
     """Return the design for a call of `Planner.evaluate`."""
     method, table = read_method(method), _read(study, view, design)
     runs = [Run("", action_at(table.columns, i), {}, np.nan) for i in range(len(table.labels))]
+    if table.carries:
+        runs = rolled(study.state, table.carries, runs)
+        table = Table(stack([run.action for run in runs]), table.labels)
     study.check_rows_unused(runs, (*study.belief.history, *study.state.pending))
     picks: list[Pick] = []
     for index, (run, label) in enumerate(zip(runs, table.labels, strict=True)):

@@ -12,9 +12,12 @@ import pandas as pd
 from pymc_infoplan.core.discrepancy import Discrepancy
 from pymc_infoplan.core.labels import as_series, check_order
 from pymc_infoplan.core.rows import ROW, Rows, row_index
-from pymc_infoplan.core.runs import RESERVED, Columns
+from pymc_infoplan.core.runs import RESERVED, Columns, action_at, by_measure, measured, take
+from pymc_infoplan.design.ahead.planning import MAX_HORIZON
 from pymc_infoplan.design.box import Box, Ranges
+from pymc_infoplan.design.carry import Carries, check_sources, following
 from pymc_infoplan.design.constraints import Constraints
+from pymc_infoplan.design.ordering import Ordering
 from pymc_infoplan.design.tables import Table, read_table
 from pymc_infoplan.eig.estimator import Estimator
 from pymc_infoplan.eig.pooled import PooledEstimator
@@ -31,7 +34,8 @@ from pymc_infoplan.goals.decision import Decision
 from pymc_infoplan.model.preparing import snapshot_of, with_data
 from pymc_infoplan.model.problem import ModelProblem
 from pymc_infoplan.posterior.belief import Settings
-from pymc_infoplan.problem import Problem, ProblemSource, Setup, problem_of
+from pymc_infoplan.problem import Problem, ProblemSource, Schema, Setup, problem_of
+from pymc_infoplan.study.offer import carries_of
 
 MAX_PARTICLES = 1_000_000
 
@@ -104,6 +108,18 @@ def read_data(given: Any) -> pd.DataFrame | None:
     return table
 
 
+def read_horizon(given: Any) -> int:
+    """Check the option `horizon`."""
+    return whole_number("horizon", given, 1, MAX_HORIZON)
+
+
+def read_ordered(given: Any) -> str | None:
+    """Check the option `ordered`, as far as that needs no candidates."""
+    if not isinstance(given, str | None):
+        raise OptionError(f"ordered must be the name of one input; got {given!r}.")
+    return given
+
+
 def read_size(chains: Any, draws: Any) -> tuple[int, int]:
     """Check the number of chains and of draws."""
     chains, draws = whole_number("chains", chains, 1, 256), whole_number("draws", draws, 8, 10**6)
@@ -135,7 +151,11 @@ def checked(problem: Problem, candidates: Candidates, rows: Rows | None) -> Tabl
         for name, axes in inner.items():
             check_order(f"The action {name!r}", axes, problem.schema.coords, ActionError)
         columns = problem.schema.check_actions(example_of(candidates))
-        return candidates if isinstance(candidates, Box) else Table(columns, candidates.labels)
+        return (
+            candidates
+            if isinstance(candidates, Box)
+            else replace(candidates, columns=columns, inner={})
+        )
     if rows is None or (candidates.outcome, candidates.again) != (rows.outcome, rows.again):
         raise ActionError("ip.Rows decides what the model's data mean, so give it to Planner().")
     columns = problem.schema.rows()
@@ -155,6 +175,17 @@ class Specification:
     target: Aim | Names
     discrepancy: Discrepancy | None = None
     """Its settings. What they came to for the model is in `setup`."""
+    horizon: int = 1
+    ordered: str | None = None
+
+    @property
+    def carries(self) -> Carries:
+        return carries_of(self.candidates)
+
+    @property
+    def starts(self) -> dict[str, Any]:
+        """The first value of each carried input."""
+        return action_at({name: source.start for name, source in self.carries.items()}, 0)
 
     @property
     def rows(self) -> Rows | None:
@@ -172,6 +203,12 @@ class Specification:
         setup = replace(setup, idata=idata, preview=preview, targeted=targeted)
         if isinstance(model, ProblemSource):
             return problem_of(model, setup)
+        rules = self.constraints.cost, self.constraints.allowed
+        rules += tuple(source.next for source in self.carries.values())  # type: ignore[assignment]
+        if setup.likelihood is None and setup.data is None and any(map(callable, rules)):
+            known = getattr(model, "named_vars", self.carries)
+            bystanders = tuple(name for name in self.carries if name not in known)
+            setup = replace(setup, ignored=bystanders, bystanders=bystanders)
         return ModelProblem(with_data(snapshot_of(model), setup), setup)
 
     def check_target(self) -> None:
@@ -187,4 +224,25 @@ class Specification:
         """Return the candidates in the problem's terms, if they fit it and the constraints."""
         candidates = checked(problem, self.candidates, self.rows)
         replace(self.constraints, default_cost=default_cost(self.target)).check(candidates)
+        if self.carries or self.ordered is not None:
+            self._check_course(problem.schema, problem.schema.check_actions(example_of(candidates)))
         return candidates
+
+    def _check_course(self, schema: Schema, example: Columns) -> None:
+        if (name := self.ordered) is not None:
+            Ordering(name, schema.labels_of(name)).check(example, list(self.carries))
+        firsts = [action_at(example, index[0]) for index in by_measure(example)]
+        names = schema.outcome_names
+        shapes = {x: schema.outcome_shape(a, x) for a in firsts for x in measured(a, names)}
+        check_sources(self.carries, example, shapes)
+        following(self.carries, take(example, slice(3)), {}, names)
+        if self.carries and self.discrepancy is not None:
+            raise OptionError(
+                "discrepancy= cannot be used with a Carry, since the range of states that it must "
+                "cover is not known. Put a flexible term in the model instead."
+            )
+        if self.function and any(callable(source.next) for source in self.carries.values()):
+            raise OptionError(
+                "A Carry whose next is a function cannot come from an actions function. Give the "
+                "actions as a table or a Box, and narrow them with allowed=."
+            )

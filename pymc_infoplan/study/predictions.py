@@ -19,6 +19,7 @@ from pymc_infoplan.goals.aim import Aim
 from pymc_infoplan.goals.inputs import Inputs
 from pymc_infoplan.goals.predictions import MAX_INPUTS, PredictiveInformation
 from pymc_infoplan.problem import Problem
+from pymc_infoplan.study.offer import carries_of
 
 
 class Predictions(Aim):
@@ -113,6 +114,11 @@ def weighted_inputs(
 ) -> tuple[Columns, np.ndarray]:
     """Return a target's checked inputs that have any weight, and their weights."""
     given = candidates if target._inputs is None else target._inputs
+    if carried := carries_of(given):
+        raise OptionError(
+            f"ip.Predictions needs the values of {listed(carried)} at which predictions are wanted, "
+            "and a Carry gives none. Pass it inputs that have them, as a table or a Box."
+        )
     weights = target._shares(given)
     columns = checked_inputs(problem, given, target._outcome, "ip.Predictions")
     return take(columns, weights > 0), weights[weights > 0]

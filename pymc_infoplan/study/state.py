@@ -100,6 +100,8 @@ class State:
     """Retracted runs, and cancelled ones, which have no outcome."""
     failures: tuple[FailedRun, ...] = ()
     """The runs that were reported as failed, even if an outcome has come since."""
+    course: tuple[str, ...] = ()
+    """The ids of the runs in the order of carrying out, if the study carries or orders an input."""
     first: Particles | None = None
     """The particles before any run, once there has been one."""
     previous: tuple[Particles, int] | None = None

@@ -13,8 +13,10 @@ from typing import Any
 
 import pandas as pd
 
-from pymc_infoplan.core.rows import check_single_use
-from pymc_infoplan.core.runs import Columns, Run, Runs, history_table
+from pymc_infoplan.core.rows import Rows, check_single_use
+from pymc_infoplan.core.runs import Columns, Run, Runs, action_at, history_table
+from pymc_infoplan.design.ahead import planning
+from pymc_infoplan.design.ahead.branches import Outline
 from pymc_infoplan.design.batches import choose, read_method
 from pymc_infoplan.design.box import Box, Ranges
 from pymc_infoplan.design.constraints import Constraints
@@ -23,12 +25,13 @@ from pymc_infoplan.design.failures import Failures
 from pymc_infoplan.design.forecast import Forecast
 from pymc_infoplan.design.rules import Picks, Rules
 from pymc_infoplan.design.tables import Table
-from pymc_infoplan.errors import OptionError
+from pymc_infoplan.errors import OptionError, listed, warn
 from pymc_infoplan.goals.aim import Aim, Names, default_cost, goal_for, shown_by
 from pymc_infoplan.goals.goal import Goal
 from pymc_infoplan.posterior.belief import Belief
 from pymc_infoplan.problem import Problem
-from pymc_infoplan.study import options
+from pymc_infoplan.study import course, options
+from pymc_infoplan.study.offer import Offer, carries_of, holding, in_state, with_carries
 from pymc_infoplan.study.options import Specification
 from pymc_infoplan.study.state import Purpose, State
 
@@ -47,6 +50,8 @@ class Order:
     per: Any
     shared: Any
     method: Any
+    horizon: Any
+    carried: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +65,8 @@ class Study:
     state: State
     probes: tuple[Run, ...] | None = None
     """Made-up runs for the fingerprint of a saved study, once they are drawn."""
+    left: int | None = None
+    """How many runs are still to come, while a rehearsal chooses one."""
 
     @classmethod
     def preview(cls, spec: Specification, state: State) -> "Study":
@@ -112,6 +119,8 @@ class Study:
             return self.own_candidates
         rows = self.spec.rows
         found = options.read_candidates(given(planner) if callable(given) else given, bool(rows))
+        if not isinstance(found, Rows):
+            found = with_carries(found, self.spec.carries)
         return options.checked(self.problem, found, rows)
 
     def constraints(
@@ -131,14 +140,34 @@ class Study:
         repeat = own.repeat and not self.spec.single_use
         cost, allowed = bound(cost, own.cost), bound(allowed, own.allowed)
         usual = default_cost(self.spec.target)
-        return Constraints(cost, allowed, repeat, own.explore, usual, failures or Failures())
+        ordering = course.ordering_in(self.state, self.spec.ordered)
+        failures = failures or Failures()
+        return Constraints(cost, allowed, repeat, own.explore, usual, failures, ordering)
 
-    def failures(self, candidates: Table | Box) -> Failures:
-        """Return what the failed runs rule out among these candidates."""
-        if not (barred := [run.action for run in self.state.failed if not run.retry]):
-            return Failures()
-        box = Ranges.of(candidates) if isinstance(candidates, Box) else None
-        return Failures(barred, [run.action for run in self.belief.history], box)
+    def offer(self, planner: object, actions: Any = None, carried: Any = None) -> Offer:
+        """Return what the next run may be, in the present state or in the one that is given."""
+        state, candidates = self.state, self.candidates(planner, actions)
+        now = course.carried_in(state, carries := carries_of(candidates), carried)
+        candidates = holding(candidates, now, self.problem.schema)
+        if now and isinstance(candidates, Table):
+            now = action_at({name: candidates.columns[name] for name in now}, 0)
+        failures = Failures()
+        if barred := in_state([run for run in state.failed if not run.retry], now):
+            box = Ranges.of(candidates) if isinstance(candidates, Box) else None
+            worked = [run.action for run in in_state(self.belief.history, now)]
+            failures = Failures([run.action for run in barred], worked, box)
+        if isinstance(candidates, Box) and (
+            ordering := course.ordering_in(state, self.spec.ordered)
+        ):
+            candidates = ordering.narrowed(candidates)
+        used = in_state((*self.belief.history, *state.pending), now)
+        return Offer(candidates, carries, now, used, failures)
+
+    def retraced(self, before: State, given: Runs) -> "Study":
+        """Return the study with its course brought up to date after a change, or refuse that."""
+        spec = self.spec
+        state = course.retraced(before, self.state, spec.carries, spec.ordered, given)
+        return self if state is self.state else replace(self, state=state)
 
     def ahead(self, picks: Picks) -> "Study":
         """Return the study with the earlier picks of a batch among its pending runs."""
@@ -156,21 +185,59 @@ class Study:
     def choose(self, view: View, order: Order) -> Design:
         """Return the design for a call of `Planner.ask`."""
         method, planner = read_method(order.method), view(self)
-        candidates = self.candidates(planner, order.actions)
-        failures = self.failures(candidates)
+        offer = self.offer(planner, order.actions, order.carried)
+        candidates, rng = offer.candidates, self.state.rng(Purpose.ASK)
 
         def constraints(picks: Picks) -> Constraints:
             seen = view(self.ahead(picks)) if picks else planner
-            return self.constraints(seen, order.cost, order.allowed, failures)
+            return self.constraints(seen, order.cost, order.allowed, offer.failures)
 
-        request = self.request(
-            order.batch, constraints, (*self.belief.history, *self.state.pending)
-        )
+        request = self.request(order.batch, constraints, offer.used)
         if order.actions is not None:
             given = {"cost": order.cost, "allowed": order.allowed}
             request.rules.first.refuse_arrays([name for name in given if given[name] is None])
         request = replace(request, rules=request.rules.within(candidates, order.per, order.shared))
-        return choose(request, candidates, method, self.state.rng(Purpose.ASK))
+        if (horizon := self._horizon(order, offer)) == 1:
+            return choose(request, candidates, method, rng)
+
+        def candidates_after(picks: Picks) -> Table | Box:
+            found = self.candidates(view(self.ahead(picks)), order.actions)
+            return holding(found, offer.carried, self.problem.schema)
+
+        varies = callable(self.spec.function if order.actions is None else order.actions)
+        outline = Outline(horizon, offer.carries, candidates_after if varies else None)
+        return planning.choose(request, candidates, outline, method, rng)
+
+    def _horizon(self, order: Order, offer: Offer) -> int:
+        """Return the length of the sequence to plan; 1 for a single action or a plain batch."""
+        spec, horizon = self.spec, order.horizon
+        if horizon is None:
+            horizon = min(spec.horizon, self.left or spec.horizon)
+            if spec.ordered is not None and spec.horizon == order.batch == 1 != self.left:
+                warn(
+                    f"With a horizon of 1, the best {spec.ordered!r} for this run may use up the "
+                    "range for later ones. Set horizon= to the number of runs that are to come."
+                )
+        horizon = options.read_horizon(horizon)
+        if horizon <= order.batch and not (spec.carries or spec.ordered):
+            return 1
+        if order.batch > planning.MAX_HORIZON:
+            raise OptionError(
+                f"A batch of {order.batch} is a sequence, as an input is ordered or carried, and "
+                f"the limit for those is {planning.MAX_HORIZON}."
+            )
+        horizon = max(horizon, order.batch)
+        if horizon > order.batch and (order.per or order.shared):
+            raise OptionError(
+                "per and shared bind a batch, and cannot be used with a horizon beyond it. Pass "
+                "horizon=1, or write the rule as allowed=."
+            )
+        if horizon > 1 and (plain := spec.carries.keys() - offer.carries.keys()):
+            raise OptionError(
+                f"The actions give values for {listed(sorted(plain))}, which is carried along a "
+                "sequence. Leave it out of them, and give its present value as carried={...}."
+            )
+        return horizon
 
     def forecast(self, design: Design) -> Forecast:
         """Return what can say how wide the posterior would be after a design."""

@@ -1,6 +1,6 @@
 """Read the arguments of `tell` as checked runs, each with its cost."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -25,7 +25,9 @@ from pymc_infoplan.design.tables import Table, column_of, records_of
 from pymc_infoplan.errors import ActionError, InfoplanError, OptionError, OutcomeError, listed, warn
 from pymc_infoplan.problem import Schema
 from pymc_infoplan.study.censored import checked_outcome
+from pymc_infoplan.study.course import rolled
 from pymc_infoplan.study.edits import PlannedRuns
+from pymc_infoplan.study.offer import holding, in_state
 from pymc_infoplan.study.study import Study
 
 MAX_RUNS = 100_000
@@ -34,6 +36,19 @@ MAX_RUNS = 100_000
 AnyRun = TypeVar("AnyRun", bound=Run)
 
 NOT_GIVEN: Any = type("NotGiven", (), {"__repr__": lambda self: "<not given>"})()
+
+
+def with_carried(study: Study, given: Any, read: Callable[[Any], Sequence[AnyRun]]) -> list[Any]:
+    """Return the runs that `read` finds in an action or a table, which may lack carried inputs."""
+    inputs = given if isinstance(given, Mapping | pd.DataFrame | pd.Series) else study.spec.carries
+    if not (lacking := {x: source for x, source in study.spec.carries.items() if x not in inputs}):
+        return list(read(given))
+    starts = {name: study.spec.starts[name] for name in lacking}
+    if isinstance(given, pd.DataFrame):
+        whole: Any = given.assign(**{name: [x] * len(given) for name, x in starts.items()})
+    else:
+        whole = dict(given) | starts
+    return rolled(study.state, lacking, read(whole))
 
 
 def read_runs(schema: Schema, action: Any, outcome: Any, run_id: Any) -> list[Run]:
@@ -224,9 +239,15 @@ def priced(runs: Sequence[AnyRun], study: Study, planner: object) -> list[AnyRun
     except Exception:  # a function may have run out of candidates, which must not lose a run
         table = None
     used = [*study.belief.history, *pending]
-    usage = CandidateUsage(table, constraints, used) if isinstance(table, Table) else None
+    constraints = replace(constraints, ordering=None)
+    shared = CandidateUsage(table, constraints, used) if isinstance(table, Table) else None
 
     def cost(run: Run) -> float:
+        usage, carried = shared, {name: run.action[name] for name in study.spec.carries}
+        if carried and isinstance(table, Table):
+            own = holding(table, carried, study.problem.schema)
+            assert isinstance(own, Table)
+            usage = CandidateUsage(own, constraints, in_state(used, carried))
         if usage and (index := usage.take(run)) is not None:
             return float(usage.costs[index])
         return _cost_off_list(run, constraints, 0 if isinstance(table, Box) else np.nan)
