@@ -18,7 +18,7 @@ def michaelis_menten():
         x = pm.Data("x", np.zeros(0))
         top, half = pm.Uniform("V", 20, 200), pm.Uniform("K", 20, 200)
         pm.Normal("y", top * x / (half + x), 2.5, observed=np.zeros(0))
-    return model, ip.Box(x=(0, 400))
+    return model, ip.Box(x=(0, 400)), "random"
 
 
 def _system(acceleration, parameters, joints, limit):
@@ -31,7 +31,11 @@ def _system(acceleration, parameters, joints, limit):
         drift = pt.stack([*parts[joints:], *acceleration(force, *parts, *values)], axis=1)
         pm.Normal("next", state + DT * drift, 0.1 * DT**0.5, observed=np.zeros((0, 2 * joints)))
     limit = np.array(limit, dtype=float)
-    return model, ip.Box(force=(-limit, limit), state=ip.Carry(np.zeros(2 * joints), "next"))
+    return (
+        model,
+        ip.Box(force=(-limit, limit), state=ip.Carry(np.zeros(2 * joints), "next")),
+        "random",
+    )
 
 
 def pendulum():
@@ -73,4 +77,14 @@ def moving_sensor():
         squares = ((pt.clip(at + step, 0, 1) - pm.Uniform("source", shape=2)) ** 2).sum(axis=1)
         pm.Normal("y", pt.log(0.1 + 1 / (1e-4 + squares)), 0.5, observed=np.zeros(0))
     at = ip.Carry(np.zeros(2), lambda action, outcome: np.clip(action["at"] + action["step"], 0, 1))
-    return model, ip.Box(step=([-0.1, -0.1], [0.1, 0.1]), at=at)
+    return model, ip.Box(step=([-0.1, -0.1], [0.1, 0.1]), at=at), "random"
+
+
+PROBLEMS = {
+    "michaelis_menten": (michaelis_menten, 10),
+    "pendulum": (pendulum, 50),
+    "cart_pole": (cart_pole, 50),
+    "double_pendulum": (double_pendulum, 50),
+    "moving_sensor": (moving_sensor, 30),
+}
+"""Each problem, with its number of steps."""

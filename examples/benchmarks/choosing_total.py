@@ -1,9 +1,10 @@
-"""Total information on four published problems, with default settings and no training.
+"""Total information on published problems, with default settings and no training.
 
     python examples/benchmarks/choosing_total.py results.csv ces:adaptive:200 ces:random:200
 
-Each job is problem:policy:runs. Results are added to the file as they come, and a later call goes
-on from there. With no job, the file is only summarised.
+Each job is problem:policy:runs, where a policy such as ahead20 has that horizon. Results are added
+to the file as they come, and a later call goes on from there. With no job, the file is only
+summarised.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import warnings
 from pathlib import Path
 
 import pandas as pd
+from ahead_problems import PROBLEMS as SEQUENCES
 from choosing_problems import PROBLEMS
 
 import pymc_infoplan as ip
@@ -19,24 +21,30 @@ import pymc_infoplan as ip
 PUBLISHED = {
     "location": {"adaptive": 18.56, "random": 8.30},
     "ces": {"adaptive": 15.77, "random": 9.70},
-    "discounting": {"adaptive": 4.81, "random": 2.06},
+    "discounting": {"adaptive": 5.02, "random": 2.06},
     "pharmacokinetics": {"adaptive": 4.08, "random": 3.37},
+    "michaelis_menten": {"adaptive": 6.010, "random": 4.975},
+    "pendulum": {"adaptive": 3.982, "random": 2.340},
+    "cart_pole": {"adaptive": 7.186, "random": 4.728},
+    "double_pendulum": {"adaptive": 12.310, "random": 8.468},
 }
-"""The best trained policy's lower bound, and the random policy's (arXiv 2611.06633)."""
+"""The best trained policy's lower bound, and the random policy's (arXiv 2611.06633; for
+discounting, arXiv 2103.02438)."""
 BLOCK = 10
 """Runs that share their first particles, and are written together."""
 
 
 def run(path: Path, problem: str, policy: str, runs: int) -> None:
     """Add blocks of runs to the file until it has `runs` of them."""
-    build, steps = PROBLEMS[problem]
+    build, steps = (PROBLEMS | SEQUENCES)[problem]
     model, box, random = build()
     done = (
         pd.read_csv(path).query("problem == @problem and policy == @policy")
         if path.exists()
         else None
     )
-    planner = ip.Planner(model, box, random_seed=0, cores=1, progressbar=False)
+    horizon = int(policy.removeprefix("ahead")) if policy.startswith("ahead") else 1
+    planner = ip.Planner(model, box, horizon=horizon, random_seed=0, cores=1, progressbar=False)
     gc.freeze()
     for block in range(0 if done is None else done["block"].nunique(), runs // BLOCK):
         start = planner.copy([1, block])
@@ -45,7 +53,7 @@ def run(path: Path, problem: str, policy: str, runs: int) -> None:
             start,
             steps=steps,
             repeats=BLOCK,
-            policies={policy: random if policy == "random" else policy},
+            policies={policy: random if policy == "random" else "adaptive"},
             checkpoints=[],
             random_seed=[2, block],
         )
@@ -75,9 +83,12 @@ def summarise(path: Path) -> None:
     )
     blocks = runs.drop_duplicates(["problem", "policy", "block"])
     table["failed"] = blocks.groupby(["problem", "policy"])["failed"].sum()
-    table["published"] = [PUBLISHED[problem][policy] for problem, policy in table.index]
+    table["published"] = [
+        PUBLISHED.get(problem, {}).get("random" if policy == "random" else "adaptive")
+        for problem, policy in table.index
+    ]
     print(table.round(3).to_string())
-    adaptive = records[records["policy"] == "adaptive"].groupby(["problem", "variable"])
+    adaptive = records[records["policy"] != "random"].groupby(["problem", "policy", "variable"])
     print(adaptive["covered"].agg(["size", "mean", "sem"]).round(3).to_string())
 
 

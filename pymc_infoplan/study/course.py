@@ -133,8 +133,8 @@ def retraced(
         stuck = carries.keys() - after_run(carries, last, names).keys()
         if stuck and last not in after.pending:
             warn(
-                f"The last run gave no outcome to carry {listed(sorted(stuck))} from, so it stays as "
-                "it was. If it has changed, give it as ask(carried={...})."
+                f"The last run gave no outcome to carry {listed(sorted(stuck))} from, so it stays "
+                "as it was. If it has changed, give it as ask(carried={...})."
             )
     kept = {run.run_id for run in course}
     if (
@@ -158,6 +158,6 @@ def _check_rising(ordering: Ordering, runs: Runs, changed: set[Run]) -> None:
             name = ordering.name
             raise ActionError(
                 f"{name!r} must rise from each run to the next, but {later.action[name]!r} follows "
-                f"{earlier.action[name]!r}. Nothing was changed. Give runs in their order. If results "
-                "come back out of order, commit() their plans first."
+                f"{earlier.action[name]!r}. Nothing was changed. Give runs in their order. If "
+                "results come back out of order, commit() their plans first."
             )

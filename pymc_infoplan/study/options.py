@@ -204,7 +204,7 @@ class Specification:
         if isinstance(model, ProblemSource):
             return problem_of(model, setup)
         rules = self.constraints.cost, self.constraints.allowed
-        rules += tuple(source.next for source in self.carries.values())  # type: ignore[assignment]
+        rules += tuple(source.next for source in self.carries.values())
         if setup.likelihood is None and setup.data is None and any(map(callable, rules)):
             known = getattr(model, "named_vars", self.carries)
             bystanders = tuple(name for name in self.carries if name not in known)

@@ -116,8 +116,8 @@ def weighted_inputs(
     given = candidates if target._inputs is None else target._inputs
     if carried := carries_of(given):
         raise OptionError(
-            f"ip.Predictions needs the values of {listed(carried)} at which predictions are wanted, "
-            "and a Carry gives none. Pass it inputs that have them, as a table or a Box."
+            f"ip.Predictions needs the values of {listed(carried)} at which predictions are "
+            "wanted, and a Carry gives none. Pass it inputs that have them, as a table or a Box."
         )
     weights = target._shares(given)
     columns = checked_inputs(problem, given, target._outcome, "ip.Predictions")

@@ -3,13 +3,18 @@
 Each step extends every kept sequence by its allowed actions, and keeps the best few of the results.
 The best so far are often the worst placed: they have used up the time, or stayed where it is cheap.
 So sequences compete mainly with those that end in a similar action and state, as in the Viterbi
-algorithm. Where no more sequences exist than the beam is wide, all are tried.
+algorithm. A carried state has too many dimensions for that alone. If what a sequence can still gain
+is convex in its state, the best one maximises its gain so far plus some linear function of the
+state, so the winners under many random slopes are kept too.
+
+Where no more sequences exist than the beam is wide, all are tried.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from pymc_infoplan.core.runs import Columns, take
 from pymc_infoplan.design.ahead.branches import Branches, Children, Step, features
@@ -133,7 +138,7 @@ class Beam:
                     f"take. {error} Rule such steps out with allowed=."
                 ) from None
             carried = {name: checked[name] for name in carried}
-        return carried, good.reshape(-1, self.paths.count).all(axis=1)
+        return carried, np.asarray(good.reshape(-1, self.paths.count).all(axis=1))
 
     def _kept(
         self,
@@ -147,22 +152,36 @@ class Beam:
         parents, places = np.nonzero(free)
         costs = children.costs[free] + (now.costs[parents] if now.steps else 0)
         worth = scores[free] + EARLY * now.scores.sum(axis=1)[parents] / (len(now.steps) + 1)
-        order = np.argsort(costs - worth if self.subtracts else -worth / costs, kind="stable")
+        merits = worth - costs if self.subtracts else worth / costs
+        order = np.argsort(-merits, kind="stable")
         parents, places = parents[order], places[order]
         if len(order) > self.width:
             chosen = {x: c for x, c in children.table.columns.items() if x not in carried}
             where = features(chosen)[children.which[parents, places]]
+            leaders = np.arange(self.width // 4 + 1)
             if carried:
                 where = np.c_[where, features(carried)[parents * self.paths.count]]
-            kept = _diverse(where, self.width)
+                leaders = _on_the_hull(where, merits[order], self.width)
+            kept = _diverse(where, leaders, self.width)
             parents, places = parents[kept], places[kept]
         return parents, places
 
 
-def _diverse(points: np.ndarray, count: int) -> np.ndarray:
+def _on_the_hull(points: np.ndarray, merits: np.ndarray, width: int) -> np.ndarray:
+    """Of points in order of merit, return the first few, and those that some slope would favour."""
+    rng, count = np.random.default_rng(0), 4 * width
+    slopes = rng.standard_normal((points.shape[1], count))
+    slopes *= merits.std() * 10 ** rng.random(count) / np.linalg.norm(slopes, axis=0).clip(1e-12)
+    favoured = np.argmax(
+        merits[:, None] + (points / points.std(axis=0).clip(1e-9)) @ slopes, axis=0
+    )
+    return np.asarray(pd.unique(np.r_[: width // 10 + 1, favoured]))[: width - width // 5]
+
+
+def _diverse(points: np.ndarray, leaders: np.ndarray, count: int) -> np.ndarray:
     """Of points in order of merit, return the leaders and the best of ever finer cells."""
     weights = np.random.default_rng(0).integers(1, 2**40, points.shape[1])
-    kept = np.arange(len(points)) <= count // 4
+    kept = np.isin(np.arange(len(points)), leaders)
     for grid in GRIDS:
         cells = (points * (grid - 1e-9)).astype(int) @ weights
         best = np.sort(np.unique(cells, return_index=True)[1])

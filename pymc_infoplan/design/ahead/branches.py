@@ -136,12 +136,12 @@ class Branches:
         if not self.one_by_one:
             pool = self._pool(self.candidates, len(steps), most, ())
             return self._chosen(pool, *self._terms(pool, steps, self.rules.first), most)
-        parts, pool = [], None
+        parts, pool = list[Children](), self._pool(self.candidates, len(steps), most, ())
         for sequence in range(count):
             own = [step.take(np.array([sequence])) for step in steps]
             picks, later = [step.pick(0) for step in own], self.outline.candidates_after
             candidates = later(picks) if later and picks else self.candidates
-            if pool is None or later or isinstance(candidates, Box):
+            if picks and (later or isinstance(candidates, Box)):
                 pool = self._pool(candidates, len(steps), most, picks)
             constraints = self.rules.constraints(picks) if picks else self.rules.first
             state = repeated(take(carried, slice(sequence, sequence + 1)), len(pool[0].labels))
@@ -204,7 +204,8 @@ class Branches:
             close = last + scales * rng.standard_normal((count, size))
             spread = np.stack([spread, close], axis=1).reshape(-1, size)
             return np.r_[known, corners, last, spread]
-        return np.r_[known, corners, spread][: max(count, len(known) + len(corners))]
+        centre = np.full((int(count >= 12), size), 0.5)
+        return np.r_[known, corners, centre, spread][: max(count, len(known) + len(corners))]
 
     def _terms(
         self,
@@ -246,7 +247,7 @@ class Branches:
         preference, offered = np.arange(len(order)), free.any(axis=0)
         if offered.sum() > most and np.ptp(costs[offered]):
             cheapest = np.argsort(np.where(offered, costs, np.inf), kind="stable")
-            preference = pd.unique(np.r_[0, cheapest[: most // 4], preference])
+            preference = np.asarray(pd.unique(np.r_[0, cheapest[: most // 4], preference]))
         width = int(np.clip(free.sum(axis=1).max(), 1, most))
         best = preference[np.argsort(~free[:, preference], axis=1, kind="stable")[:, :width]]
         allowed = np.take_along_axis(free, best, axis=1)
@@ -267,7 +268,7 @@ def _joined(parts: Sequence[Children], shared: bool) -> Children:
     width, sizes = max(x.which.shape[1] for x in parts), [len(x.places) for x in parts]
 
     def padded(rows: Sequence[np.ndarray], mode: str) -> np.ndarray:
-        return np.concatenate([np.pad(x, ((0, 0), (0, width - x.size)), mode) for x in rows])  # type: ignore[call-overload,no-any-return]
+        return np.concatenate([np.pad(x, ((0, 0), (0, width - x.size)), mode) for x in rows])  # type: ignore[call-overload]
 
     offsets = np.cumsum([0, *sizes[:-1]])
     which = padded([x.which + offset for x, offset in zip(parts, offsets, strict=True)], "edge")

@@ -32,6 +32,7 @@ from pymc_infoplan.posterior.gaussian import Frame
 MAX_HORIZON = 100
 DOUBTFUL = 0.2
 """The relative gap from which the approximation gives way, if particles can search quickly."""
+CHECKED_NATS = 1.5
 PRECISION = 0.1
 """The relative error that the draws of a search may leave in one step's gain."""
 MODEL_WORK, MATRIX_WORK = 2**11, 2**21
@@ -229,4 +230,6 @@ class LookAhead:
             own, mi, se = totals.mi[0, depth], float(found.mi), float(found.se)
             gap = relative_gap(own, totals.se[0, depth], mi, se)
             doubt = float(np.hypot(own - mi, se) / max(own, mi, 1e-300))
+            if mi > CHECKED_NATS:
+                break
         return gap, doubt

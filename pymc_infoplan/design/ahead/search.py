@@ -62,7 +62,8 @@ class Search:
         for scale in SCALES if count > each and effort.fine else ():
             if self._starts_at_a_corner(best):
                 break
-            near = replace(beam, branches=branches.near(best.picks(), scale), width=width // 4 + 2)
+            near = replace(beam, branches=branches.near(best.picks(), scale), each=max(each, 16))
+            near = replace(near, width=max(width * each // near.each // 2, 4))
             before = totals.score[0, -1] / best.costs[0]
             best, totals = self._decided([best, *self._ends(near)], effort)
             if self.paths.need_outcomes and totals.score[0, -1] / best.costs[0] < 1.01 * before:
@@ -77,7 +78,7 @@ class Search:
         if isinstance(branches.candidates, Table) or branches.rules.first.ordering:
             return max(children // 12, 8)
         corners = 2 ** min(Ranges.of(branches.candidates).dimensions, 4)
-        return int(corners + 1 + 8 * branches.one_by_one)
+        return int(corners + (1 if self.paths.need_outcomes and not branches.one_by_one else 20))
 
     def _starts_at_a_corner(self, best: Sequences) -> bool:
         if not isinstance(self.branches.candidates, Box):
@@ -130,7 +131,7 @@ class Search:
             leaders = np.union1d(leaders, 0)  # it may be the best so far, which was valued finely
         finalists, totals = [], []
         for place, own in pd.Series(members[leaders, 1]).groupby(members[leaders, 0]):
-            some = groups[int(place)].take(own.to_numpy())  # type: ignore[call-overload]
+            some = groups[int(place)].take(own.to_numpy())
             totals.append(some.valued(effort.fine or effort.rough))
             finalists.append(replace(some, scores=totals[-1].score))
         floor = np.concatenate([found.floor[:, -1] for found in totals])
