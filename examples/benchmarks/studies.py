@@ -8,12 +8,15 @@ import os
 import signal
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pymc as pm
 
 import pymc_infoplan as ip
+
+CHANGES = 6
 
 
 def make_model():
@@ -61,33 +64,60 @@ def wide(path, rows, rng, options):
         print(f"  {name}: {size:.2f} MB, {wall:.2f} s on the clock, {cpu:.2f} s of processor")
 
 
-def kills(planner, path, count, rng):
-    """Fork a process that tells in a loop, kill it, and look at what it left."""
-    planner.save(path)
-    planner = ip.Planner.load(path, make_model(), autosave=True)
-    planner.copy().tell({"x": 30.0}, 30.0)  # so that no child has to compile the moves
+def rig_model():
+    with pm.Model(coords={"plates": ["P1"]}) as model:
+        plate, last = pm.Data("plate", np.zeros(0, int)), pm.Data("last", np.zeros(0))
+        effect = pm.Normal("effect", pm.Normal("typical"), 0.5, dims="plates")
+        pm.Normal("y", effect[plate] + pm.Normal("memory") * last, 1, observed=np.zeros(0))
+    return model
+
+
+def kills(path, count, rng, options):
+    """Fork a process that changes a study in a loop, kill it, and look at what it left."""
+
+    def change(planner, i):
+        if i % 3 == 0:
+            planner.tell({"plate": "P1"}, (i + 1) / 100, run_id=f"r{i}")
+        elif i % 3 == 1:
+            planner.fail({"plate": "P1", "run_id": f"r{i}"}, retry=True)
+        else:
+            planner.add_levels(plate=[f"P{i}"])
+
+    def summary(planner):
+        ids = [table["run_id"].tolist() for table in (planner.history, planner.failed)]
+        return ids, planner.posterior("effect").shape, planner.carried
+
+    actions = {"plate": ["P1"], "last": ip.Carry(0.0, "y")}
+    planner = ip.Planner(rig_model(), actions, path=path, **options)
+    planner.ask()  # so that no child has to compile
+    other, expected, started = planner.copy(), [summary(planner)], time.perf_counter()
+    warnings.simplefilter("ignore", ip.InfoplanWarning)  # a failed run leaves no state to carry
+    for i in range(CHANGES):
+        change(other, i)
+        expected.append(summary(other))
+    seconds = time.perf_counter() - started + CHANGES * timed(planner.save, path)[1]
     lost = returned = drafts = 0
     for _ in range(count):
-        _, seconds, _ = timed(planner.save, path)
         start, (reader, writer) = path.read_bytes(), os.pipe()
         if not (child := os.fork()):
             try:
-                for i in range(1000):
-                    planner.tell({"x": 1.0}, 0.5, run_id=f"r{i}")
+                for i in range(CHANGES):
+                    change(planner, i)
                     os.write(writer, b".")
+                time.sleep(60)
             finally:
                 os._exit(1)
         os.close(writer)
-        time.sleep(rng.uniform(0, 8 * seconds))
+        time.sleep(rng.uniform(0, seconds))
         os.kill(child, signal.SIGKILL)
         assert os.WIFSIGNALED(os.waitpid(child, 0)[1]), "The child failed on its own."
         with os.fdopen(reader, "rb") as pipe:
             told = len(pipe.read())
         drafts += bool(list(path.parent.glob("*.tmp")))
-        found = ip.Planner.load(path, make_model()).history["run_id"].tolist()
-        lost, returned = lost + (found[:told] != [f"r{i}" for i in range(told)]), returned + told
+        found = summary(ip.Planner.load(path, rig_model()))
+        lost, returned = lost + (found not in expected[told : told + 2]), returned + told
         path.write_bytes(start)
-    print(f"{count} kills: all opened; {lost} lost a run; {returned} tells had returned")
+    print(f"{count} kills: all opened; {lost} lost a change; {returned} changes had returned")
     print(f"  {drafts} were killed with the temporary file half written or not yet renamed")
 
 
@@ -104,6 +134,6 @@ if __name__ == "__main__":
         if arguments.observations:
             cost(planner.copy(), Path(folder, "long.nc"), arguments.observations, rng)
         if arguments.kills:
-            kills(planner.copy(), Path(folder, "killed.nc"), arguments.kills, rng)
+            kills(Path(folder, "killed.nc"), arguments.kills, rng, options)
         if arguments.rows:
             wide(Path(folder, "wide.nc"), arguments.rows, rng, options)
