@@ -21,31 +21,44 @@ def progress(description: str, total: float, show: bool) -> Iterator[Advance]:
     if not show:
         yield lambda amount: None
         return
-    # Drawn only when work advances, so that it does not write over an experiment's own prompts.
+    bars: list[Progress] = []  # most work ends sooner than one could be made
+    started, done = time.monotonic(), 0.0
+    due = started + PATIENCE_SECONDS
+
+    def advance(amount: float) -> None:
+        nonlocal done, due
+        done += amount
+        if time.monotonic() >= due:
+            bars[:] = [bar] = bars or [_bar(description, total, started)]
+            bar.update(bar.task_ids[0], completed=done, refresh=True)
+            due = time.monotonic() + 0.2
+
+    try:
+        yield advance
+    finally:
+        for bar in bars:
+            bar.live.stop()  # the bar's own `stop` leaves a blank line in a log
+
+
+def _bar(description: str, total: float, started: float) -> Progress:
+    """Return a running bar for work that began earlier, so that it can already give the time left.
+
+    It is drawn only when work advances, so that it does not write over an experiment's own prompts.
+    """
     columns = *Progress.get_default_columns(), TimeElapsedColumn()
+    past = [started]
     bar = Progress(
         *columns,
         transient=True,
         auto_refresh=False,
         redirect_stdout=False,
         speed_estimate_period=math.inf,
+        get_time=lambda: past[0] if past else time.monotonic(),
     )
-    task = bar.add_task(description, total=total)
-    bar.advance(task, 0)  # so that the first advance already gives the time left
-    due = time.monotonic() + PATIENCE_SECONDS
-
-    def advance(amount: float) -> None:
-        nonlocal due
-        bar.advance(task, amount)
-        if time.monotonic() >= due:
-            bar.start()
-            bar.refresh()
-            due = time.monotonic() + 0.2
-
-    try:
-        yield advance
-    finally:
-        bar.live.stop()  # the bar's own `stop` leaves a blank line in a log
+    bar.advance(bar.add_task(description, total=total), 0)
+    past.clear()
+    bar.start()
+    return bar
 
 
 @contextmanager

@@ -10,19 +10,22 @@ plus the bias correction of `pairwise`. No density is exponentiated, so this is 
 from typing import Any
 
 import numpy as np
+from numba import types
 
 from pymc_infoplan.core.jit import Kernels, declared, doubles, integers, singles
 from pymc_infoplan.core.vector_math import f32, log1p32, simd_njit
 from pymc_infoplan.eig.estimate import BATCHES, Estimate, batch_edges
 
 _RAREST = 1e-30
+_PROBS = types.Array(types.float64, 2, "C", readonly=True)
 
 
 def binary_estimate(probs: np.ndarray, weights: np.ndarray) -> Estimate:
     """Score probabilities (A, n) under particles whose `weights` (n,) sum to one."""
     actions = len(probs)
     influence, (plain, collision) = np.empty((actions, BATCHES), f32), np.empty((2, actions))
-    probs = np.require(probs, float, ("C", "W"))
+    probs = np.ascontiguousarray(probs, float).view()
+    probs.flags.writeable = False  # as some are, for which Numba would compile anew
     short = np.where(weights > 1e-18, weights, 0.0).astype(f32)  # subnormal numbers are slow
     _divergences(probs, weights, short, batch_edges(len(weights)), plain, collision, influence)
     mi = np.maximum(plain + 0.5 * (collision - weights @ weights), 0)
@@ -59,7 +62,9 @@ def _terms(p: Any, yes: float, no: float, v: Any, terms: Any) -> float:
     return float(total)
 
 
-@declared(Kernels.SCORES, *doubles(2, 1), *singles(1), *integers(1), *doubles(1, 1), *singles(2))
+@declared(
+    Kernels.SCORES, _PROBS, *doubles(1), *singles(1), *integers(1), *doubles(1, 1), *singles(2)
+)
 @simd_njit
 def _divergences(
     probs: Any, v: Any, short: Any, edges: Any, plain: Any, collision: Any, out: Any

@@ -114,6 +114,7 @@ def average(parts: Sequence[Estimate]) -> Estimate:
     return parts[0] if len(parts) == 1 else parts[0].mean_of(parts)
 
 
+@functools.lru_cache(maxsize=16)
 def batch_edges(count: int) -> np.ndarray:
     """Return where each batch of `count` particles starts, and where the last ends."""
     steps = np.arange(BATCHES + 1)

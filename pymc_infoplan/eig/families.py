@@ -287,8 +287,7 @@ class Binomial(Family):
     def probs(self) -> np.ndarray | None:
         if self.size > 1 or not (self.trials == 1).all():
             return None
-        whole = self.p.shape == (self.actions, 1, self.particles)
-        return np.require((self.p if whole else self._full(self.p))[:, 0], float, "C")
+        return np.require(self._full(self.p)[:, 0], float, "C")
 
     def simulate(self, sources: np.ndarray, seed: int) -> np.ndarray:
         trials, p = self._at(self.trials, sources).astype(int), self._at(self.p, sources)

@@ -229,7 +229,11 @@ class ModelProblem(Problem):
         return True
 
     def _is_prior(self, history: Runs) -> bool:
-        return not history and not self.own and sampling.is_plain_prior(self.latents.model)
+        return not history and not self.own and self._is_plain
+
+    @functools.cached_property
+    def _is_plain(self) -> bool:
+        return sampling.is_plain_prior(self.latents.model)
 
     def draw(
         self, history: Runs, size: Size, rng: np.random.Generator, progressbar: bool

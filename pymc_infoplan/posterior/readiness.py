@@ -66,8 +66,9 @@ def make_ready(
         for group in missing:
             jit.load(group, advance)
         _rehearse(belief, list(actions.values()), targeted)
-    if missing:
-        # Imports and compilers leave so many new objects that a full collection is soon due.
+    if gc.isenabled():
+        # Graphs and compilers leave so many objects that a full collection, which takes as long as
+        # a hundred small steps, would soon be due. The next one is then far off.
         gc.collect()
     _ready.setdefault(problem, set()).update((form, targeted) for form in actions)
 

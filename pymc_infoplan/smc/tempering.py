@@ -87,8 +87,9 @@ def update(
     likelihood[np.isnan(likelihood)] = -np.inf
     if np.isposinf(likelihood).any():
         raise OutcomeError("The outcome has infinite density: it lies on the edge of the support.")
-    alive = np.isfinite((log_weights + likelihood).max(axis=1) + evidence)
-    ess = float(n * ess_fraction((log_weights + likelihood)[alive]).sum() / len(particles.strata))
+    at_once = log_weights + likelihood
+    alive = np.isfinite(at_once.max(axis=1) + evidence)
+    ess = float(n * ess_fraction(at_once[alive]).sum() / len(particles.strata))
     lost = ~alive & (evidence > -np.inf)
     evidence[~alive] = -np.inf
 
@@ -111,13 +112,13 @@ def update(
         if stages == 1 and beta.max() < LONG_WAY:
             size = few
         size = n if beta.min() == 1 else size
-        ahead = _stages_ahead(beta[active], step)
-        share = work_left / (1 + ahead + (ahead > 0) * (n / size - 1))
         uneven = ess_fraction(log_weights[active]) < resample_below
         due = active[(beta[active] < 1) | uneven | (stages >= MANY_STAGES)]
         if size != points.shape[1]:
             due = np.arange(count)
         if due.size:
+            ahead = _stages_ahead(beta[active], step)
+            share = work_left / (1 + ahead + (ahead > 0) * (n / size - 1))
             ancestors = systematic(np.exp(log_weights[due]), size, rng.random(due.size))
             start = points[due[:, None], ancestors]
             with step_of(advance, share):
@@ -134,8 +135,9 @@ def update(
                 likelihood[again] = np.where(np.isnan(fresh), -np.inf, fresh)
             if size < n and _memory(start, moved) > STUCK:
                 size = n
-        stopped = _given_up(evidence, beta, particles.strata, stages)
-        evidence[stopped], beta[stopped] = -np.inf, 1.0
+        if stages >= MAX_STAGES // 3:
+            stopped = _given_up(evidence, beta, particles.strata, stages)
+            evidence[stopped], beta[stopped] = -np.inf, 1.0
 
     advance(work_left)
     if points.shape[1] < n:  # given up on the way

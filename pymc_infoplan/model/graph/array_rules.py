@@ -5,6 +5,7 @@ Rules go by an operation's exact class, since a subclass or a namesake may compu
 """
 
 import functools
+import operator
 import string
 from collections.abc import Callable
 from typing import Any
@@ -42,13 +43,8 @@ def _log1mexp(x: np.ndarray) -> np.ndarray:
 
 
 def _fold(ufunc: np.ufunc) -> Rule:
-    def rule(*terms: np.ndarray) -> np.ndarray:
-        if len(terms) == 2:
-            return ufunc(*terms)
-        # Small operands first, so that few steps work on the full shape.
-        return functools.reduce(ufunc, sorted(terms, key=np.size))
-
-    return rule
+    # Small operands first, so that few steps work on the full shape.
+    return lambda *terms: functools.reduce(ufunc, sorted(terms, key=operator.attrgetter("size")))
 
 
 _SCALAR: dict[type, Rule] = {
@@ -84,6 +80,8 @@ def elementwise(node: Apply) -> Rule | None:
     """Return the rule for an `Elemwise` node."""
     op = node.op.scalar_op
     function = _SCALAR.get(type(op)) or _named_function(op)
+    if type(op) in (ps.Add, ps.Mul) and len(node.inputs) == 2:
+        function = _named_function(op)
     if function is None:
         return None
 

@@ -14,6 +14,7 @@ always made by `numpy_function`, so that a seed gives the same ones whichever th
 """
 
 import functools
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -110,15 +111,25 @@ def numpy_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> F
                 raise ValueError(f"The graph needs a value for {variable}.")
         return slots[variable]
 
-    nodes = list(toposort(list(outputs), blockers=list(inputs)))
+    nodes = []
+    for node in toposort(list(outputs), blockers=list(inputs)):
+        if isinstance(node.op, DimShuffle) and (x := template[slot(node.inputs[0])]) is not None:
+            place = slot(node.outputs[0])  # a constant gets its axes once
+            [template[place]] = node_function(node)(x)
+        else:
+            nodes.append(node)
     reads = [[slot(variable) for variable in node.inputs] for node in nodes]
     writes = [[slot(variable) for variable in node.outputs] for node in nodes]
     results = [slot(variable) for variable in outputs]
     last_read = {i: step for step, read in enumerate(reads) for i in read if i not in results}
     spent = [[i for i in set(read) if last_read.get(i) == step] for step, read in enumerate(reads)]
-    program = list(zip(map(node_function, nodes), reads, writes, spent, strict=True))
+    program: list[tuple[Any, ...]] = [
+        (rule := _rule(node), None if rule else node_function(node), _getter(read), write, done)
+        for node, read, write, done in zip(nodes, reads, writes, spent, strict=True)
+    ]
     dtypes = [getattr(variable.type, "dtype", None) for variable in inputs]
 
+    @np.errstate(all="ignore")
     def function(*arrays: Any, rng: np.random.Generator | None = None) -> list[Any]:
         values = template.copy()
         values[: len(dtypes)] = [
@@ -126,15 +137,24 @@ def numpy_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> F
         ]
         for i in generators:
             values[i] = rng
-        with np.errstate(all="ignore"):
-            for compute, read, write, done in program:
-                for i, value in zip(write, compute(*[values[i] for i in read]), strict=True):
+        for rule, compute, read, write, done in program:
+            if rule:
+                values[write[0]] = rule(*read(values))
+            else:
+                for i, value in zip(write, compute(*read(values)), strict=True):
                     values[i] = value
-                for i in done:
-                    values[i] = None
+            for i in done:
+                values[i] = None
         return [values[i] for i in results]
 
     return function
+
+
+def _getter(places: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """Return a function that takes these elements of a list, and runs no Python code itself."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 for_particles: Evaluator = numpy_function
@@ -150,22 +170,29 @@ def node_function(node: Apply) -> Function:
         return numpy_function(op.inner_inputs, op.inner_outputs)
     if isinstance(op, IfElse):
         return lambda condition, *x: list(x[: op.n_outs] if condition else x[op.n_outs :])
-    real = not any("complex" in getattr(x.type, "dtype", "") for x in node.inputs + node.outputs)
-    rule = _rule(node) if real else None
-    if rule is not None:
+    if (rule := _rule(node)) is not None:
         return lambda *values: [rule(*values)]
     if is_plain_loop(op):
         with suppress(Ragged):  # a shape in its body differs between particles
             return loop_function(node, numpy_function)
-    if (real and isinstance(op, Elemwise)) or isinstance(getattr(op, "core_op", op), Scan):
+    if (_is_real(node) and isinstance(op, Elemwise)) or isinstance(
+        getattr(op, "core_op", op), Scan
+    ):
         function = _compiled(node)
     else:
         function = _performed(node)
     return _unless_empty(node, function) if isinstance(op, Blockwise) else function
 
 
+def _is_real(node: Apply) -> bool:
+    return not any("complex" in getattr(x.type, "dtype", "") for x in node.inputs + node.outputs)
+
+
 def _rule(node: Apply) -> Callable[..., Any] | None:
+    """Return a function that gives the one output of a node, if NumPy has a counterpart."""
     op = node.op
+    if not _is_real(node):
+        return None
     if isinstance(op, Elemwise):
         return array_rules.elementwise(node)
     if isinstance(op, DimShuffle):
