@@ -14,6 +14,7 @@ from pymc_infoplan.model.graph.distributions import leaves
 from pymc_infoplan.model.graph.rewriting import depends
 from pymc_infoplan.model.graph.snapshot import pickled, unpickled
 from pymc_infoplan.model.levels.reading import read_levels
+from pymc_infoplan.model.marginals import is_marginal, unmarginalised
 from pymc_infoplan.problem import Setup
 
 
@@ -26,7 +27,7 @@ def snapshot_of(model: Any) -> bytes:
             f"model is a {type(model).__name__}; expected a pm.Model, a bambi.Model, "
             "ip.compare_models(...) or ip.GeneNetwork(...)."
         )
-    return pickled(model)
+    return pickled(unmarginalised(model) if is_marginal(model) else model)
 
 
 def with_data(snapshot: bytes, setup: Setup) -> bytes:

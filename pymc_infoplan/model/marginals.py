@@ -1,0 +1,48 @@
+"""A model from pymc-extras' `marginalize`, with the summed latents put back.
+
+A sum over a latent that all rows share, such as a change point, makes the rows depend on each other.
+With that latent among the particles they are independent again. One that each row has for itself is
+summed out of new rows anyway.
+"""
+
+import functools
+from typing import Any
+
+import pymc as pm
+
+from pymc_infoplan.core.compat import as_result, group_of
+from pymc_infoplan.errors import ModelError
+
+
+def is_marginal(model: pm.Model) -> bool:
+    """Return whether `marginalize` has summed a latent out of a model."""
+    kinds = (kind for rv in model.basic_RVs for kind in type(rv.owner.op).__mro__)
+    return any(kind.__name__ == "MarginalRV" for kind in kinds)
+
+
+def unmarginalised(model: pm.Model) -> pm.Model:
+    """Return a new model with all its latents. It takes a fit of the marginal one."""
+    try:
+        from pymc_extras.marginal import unmarginalize
+    except ImportError:
+        raise ModelError(
+            "A model from marginalize needs pymc-extras 0.15 or later. Upgrade it, or plan on the "
+            "model as it was before."
+        ) from None
+    whole = unmarginalize(model)
+    summed = [rv.name for rv in whole.free_RVs if rv.name not in model.named_vars]
+    whole.translate_fit = functools.partial(_recovered, model, summed)
+    return whole
+
+
+def _recovered(model: pm.Model, summed: list[str], idata: Any) -> Any:
+    """Return a fit with draws of the summed latents, given each draw of the others."""
+    from pymc_extras.marginal import recover
+
+    fit = group_of(idata, "posterior")
+    if fit is None or set(summed) <= set(fit) or any(x.name not in fit for x in model.free_RVs):
+        return idata
+    drawn = recover(as_result({"posterior": fit}), model=model, extend_inferencedata=False, random_seed=0)
+    groups = {x: group_of(idata, x) for x in ("sample_stats", "observed_data", "constant_data")}
+    kept = {name: group for name, group in groups.items() if group is not None}
+    return as_result({"posterior": fit.assign(drawn.data_vars), **kept})
