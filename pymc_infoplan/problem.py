@@ -272,6 +272,9 @@ class Problem(ABC):
     discrete: bool = False
     """Whether independent draws can be equal. If not, equal particles are taken for copies."""
 
+    tempers: bool = True
+    """Whether `move` can follow a likelihood to a power other than 1."""
+
     memoryless: bool = False
     """Whether `predict` ignores the history, so that its result serves until particles move."""
 

@@ -1,6 +1,6 @@
 """A model from pymc-extras' `marginalize`, with the summed latents put back.
 
-A sum over a latent that all rows share, such as a change point, makes the rows depend on each other.
+A sum over a latent that all rows share, such as a change point, makes rows depend on each other.
 With that latent among the particles they are independent again. One that each row has for itself is
 summed out of new rows anyway.
 """
@@ -42,7 +42,9 @@ def _recovered(model: pm.Model, summed: list[str], idata: Any) -> Any:
     fit = group_of(idata, "posterior")
     if fit is None or set(summed) <= set(fit) or any(x.name not in fit for x in model.free_RVs):
         return idata
-    drawn = recover(as_result({"posterior": fit}), model=model, extend_inferencedata=False, random_seed=0)
+    drawn = recover(
+        as_result({"posterior": fit}), model=model, extend_inferencedata=False, random_seed=0
+    )
     groups = {x: group_of(idata, x) for x in ("sample_stats", "observed_data", "constant_data")}
     kept = {name: group for name, group in groups.items() if group is not None}
     return as_result({"posterior": fit.assign(drawn.data_vars), **kept})

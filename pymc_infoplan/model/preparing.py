@@ -15,6 +15,8 @@ from pymc_infoplan.model.graph.rewriting import depends
 from pymc_infoplan.model.graph.snapshot import pickled, unpickled
 from pymc_infoplan.model.levels.reading import read_levels
 from pymc_infoplan.model.marginals import is_marginal, unmarginalised
+from pymc_infoplan.model.problem import ModelProblem
+from pymc_infoplan.model.refitting import RefittedProblem, is_refitted
 from pymc_infoplan.problem import Setup
 
 
@@ -42,6 +44,13 @@ def with_data(snapshot: bytes, setup: Setup) -> bytes:
         model, setup.data, setup.example, [outcomes] if isinstance(outcomes, str) else outcomes
     )
     return pickled(model)
+
+
+def problem_for(model: Any, setup: Setup) -> ModelProblem:
+    """Return the problem that one model poses."""
+    snapshot = with_data(snapshot_of(model), setup)
+    refitted = isinstance(model, pm.Model) and is_refitted(model)
+    return (RefittedProblem if refitted else ModelProblem)(snapshot, setup)
 
 
 def used_columns(snapshot: bytes) -> list[str]:

@@ -73,7 +73,7 @@ MAX_LOG = 1e12
 class ModelProblem(Problem):
     """The posterior is the model's own log density plus the log likelihood of each run."""
 
-    kernels = (Kernels.MOVES,)
+    kernels: tuple[Kernels, ...] = (Kernels.MOVES,)
 
     def __init__(self, pickled: bytes, setup: Setup, checked: bool = False) -> None:
         self._pickled, self.setup = pickled, setup
@@ -128,7 +128,7 @@ class ModelProblem(Problem):
 
     def __reduce__(self) -> tuple[Any, ...]:
         setup = dataclasses.replace(self.setup, idata=None)
-        return _restore, (self._pickled, setup, self.tuning)
+        return _restore, (type(self), self._pickled, setup, self.tuning)
 
     def with_levels(self, levels: Levels, history: Runs) -> tuple["ModelProblem", Extend]:
         setup = dataclasses.replace(self.setup, idata=None, levels=(*self.setup.levels, levels))
@@ -156,7 +156,7 @@ class ModelProblem(Problem):
     def for_target(self) -> "ModelProblem":
         if self.scored is self.likelihood:
             return self
-        other = object.__new__(ModelProblem)
+        other = object.__new__(type(self))
         setup = dataclasses.replace(self.setup, targeted=True)
         vars(other).update(vars(self), scored=self.likelihood, setup=setup)
         return other
@@ -188,18 +188,24 @@ class ModelProblem(Problem):
         elif self.setup.idata is None or self._fit_lacks_discrepancy():
             points = self.draw((), size, rng, progressbar)
         else:
-            model = self.quantities.conditioned(()) if self.own else self.latents.model
-            idata, density, names = self.setup.idata, self._density(()), self.schema.outcome_names
-            if translate := getattr(self.latents.model, "translate_fit", None):
-                idata = translate(idata)
-            flat, copies = fitted_points(self.latents, model, idata, count, rng, density, names)
-            points = flat.reshape(*size, -1)
-            if copies:
-                points, _ = self.move(points, (), (), np.ones(len(points)), rng)
-            points = self._with_all_modes(points, (), rng)
+            points = self._fitted(size, rng)
         if isinstance(self.scored, IndependentRows) and not self.setup.preview:
             reference.choose_nodes(self.scored, self.schema.example, points.reshape(count, -1))
         return points
+
+    def _fitted(self, size: Size, rng: np.random.Generator) -> np.ndarray:
+        """Return the first points, from `idata`."""
+        model = self.quantities.conditioned(()) if self.own else self.latents.model
+        idata, density, names = self.setup.idata, self._density(()), self.schema.outcome_names
+        if translate := getattr(self.latents.model, "translate_fit", None):
+            idata = translate(idata)
+        flat, copies = fitted_points(
+            self.latents, model, idata, math.prod(size), rng, density, names
+        )
+        points = flat.reshape(*size, -1)
+        if copies:
+            points, _ = self.move(points, (), (), np.ones(len(points)), rng)
+        return self._with_all_modes(points, (), rng)
 
     def prepare(
         self, points: np.ndarray, runs: Runs, targeted: bool, rng: np.random.Generator
@@ -460,7 +466,9 @@ class ModelProblem(Problem):
         return self._density(()).value(points[None])[0]
 
 
-def _restore(pickled: bytes, setup: Setup, tuning: tuple[int, ...]) -> ModelProblem:
-    problem = ModelProblem(pickled, setup, checked=True)
+def _restore(
+    kind: type[ModelProblem], pickled: bytes, setup: Setup, tuning: tuple[int, ...]
+) -> ModelProblem:
+    problem = kind(pickled, setup, checked=True)
     problem.tuning = tuning
     return problem

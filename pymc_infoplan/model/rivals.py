@@ -18,6 +18,7 @@ from pymc_infoplan.model.formulas.bambi import is_bambi
 from pymc_infoplan.model.graph.snapshot import unpickled
 from pymc_infoplan.model.preparing import snapshot_of, with_data
 from pymc_infoplan.model.problem import ModelProblem
+from pymc_infoplan.model.refitting import WHY, is_refitted
 from pymc_infoplan.problem import Problem, ProblemSource, Setup
 
 
@@ -59,6 +60,11 @@ def compare_models(
         ):
             raise OptionError(
                 f"Expected a name without '::' and a pm.Model; got {name!r}: {model!r}."
+            )
+        if isinstance(model, pm.Model) and is_refitted(model):
+            raise ModelError(
+                f"{name!r} is {WHY}. Its evidence would be too rough to compare. Tell the same "
+                "runs to a planner for each model, and use az.compare."
             )
     prior = in_order(prior, pd.Index(list(models)), "prior")
     if isinstance(prior, Mapping):

@@ -61,7 +61,7 @@ class Belief:
             lambda points: problem.log_likelihood(points, runs, history),
             lambda points, beta: problem.move(points, history, runs, beta, rng),
             settings.resample_below,
-            settings.temper,
+            settings.temper and problem.tempers,
             rng,
             advance,
             problem.fewest((*history, *runs)),

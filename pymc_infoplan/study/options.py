@@ -31,8 +31,7 @@ from pymc_infoplan.errors import (
 )
 from pymc_infoplan.goals.aim import Aim, Names, default_cost
 from pymc_infoplan.goals.decision import Decision
-from pymc_infoplan.model.preparing import snapshot_of, with_data
-from pymc_infoplan.model.problem import ModelProblem
+from pymc_infoplan.model.preparing import problem_for
 from pymc_infoplan.posterior.belief import Settings
 from pymc_infoplan.problem import Problem, ProblemSource, Schema, Setup, problem_of
 from pymc_infoplan.study.offer import carries_of
@@ -209,7 +208,7 @@ class Specification:
             known = getattr(model, "named_vars", self.carries)
             bystanders = tuple(name for name in self.carries if name not in known)
             setup = replace(setup, ignored=bystanders, bystanders=bystanders)
-        return ModelProblem(with_data(snapshot_of(model), setup), setup)
+        return problem_for(model, setup)
 
     def check_target(self) -> None:
         """Warn of a target that is blind to the discrepancy, though users may think it is not."""

@@ -23,7 +23,7 @@ from pymc_infoplan.model.graph.distributions import batch_ndim, leaves
 from pymc_infoplan.model.graph.rewriting import depends, is_tensor
 from pymc_infoplan.model.graph.row_axis import OldRows, OwnValues, rewrite, sources
 
-GP_FORM = """For a latent Gaussian process, put it over all sites, and let the action index them:
+GP_FORM = """Put a latent Gaussian process or BART over all sites, and let the action index them:
 
     f = gp.prior("f", X=all_sites)
     pm.Normal("y", f[pm.Data("site", measured_sites)], sigma, observed=y)"""

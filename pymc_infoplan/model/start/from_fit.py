@@ -42,11 +42,7 @@ def fitted_points(
     `model` has the latents' variables and all the data that the fit should have seen, and
     `density` is its posterior. A fit that records no density is corrected by moves.
     """
-    posterior = group_of(idata, "posterior")
-    if posterior is None:
-        raise OptionError(f"idata has no posterior group; got {type(idata).__name__}. {ADVICE}")
-    refuse_outside_likelihood(posterior)
-    check_data(latents.model, model, idata)
+    posterior = _posterior(latents, model, idata)
     available = posterior.sizes["chain"] * posterior.sizes["draw"]
     repeats = 1 + 2 * (MIN_JUDGED // (2 * count))
     picks = ((np.arange(count * repeats) + 0.5) * available / (count * repeats)).astype(int)
@@ -73,6 +69,31 @@ def fitted_points(
         names = latents.by_column(lambda rv: rv.name if unverified and rv.name in known else "")
         points = fit_density.corrected(points, density, names, fit_density.tolerance(idata), rng)
     return points[repeats // 2 :: repeats], available < count and not corrected
+
+
+def trusted_points(latents: Latents, model: pm.Model, idata: Any, count: int) -> np.ndarray:
+    """Return `count` points from a fit that no density can check, complete or correct."""
+    posterior = _posterior(latents, model, idata)
+    available = posterior.sizes["chain"] * posterior.sizes["draw"]
+    if available < count:
+        raise OptionError(
+            f"idata has {available:,} draws, and chains x draws is {count:,}. Copies cannot be "
+            "parted under this model's prior, so ask for fewer, or leave idata out."
+        )
+    picks = ((np.arange(count) + 0.5) * available / count).astype(int)
+    fitted = {name: _aligned(latents, name, posterior, picks) for name in latents.columns}
+    if missing := [name for name, (_, lacking) in fitted.items() if lacking.any()]:
+        raise OptionError(f"idata lacks all or part of {listed(missing)}. {ADVICE}")
+    return drawn_points(latents, {name: x for name, (x, _) in fitted.items()}, "idata's draws")
+
+
+def _posterior(latents: Latents, model: pm.Model, idata: Any) -> xr.Dataset:
+    posterior = group_of(idata, "posterior")
+    if posterior is None:
+        raise OptionError(f"idata has no posterior group; got {type(idata).__name__}. {ADVICE}")
+    refuse_outside_likelihood(posterior)
+    check_data(latents.model, model, idata)
+    return posterior
 
 
 def _is_bare(idata: Any, posterior: xr.Dataset) -> bool:

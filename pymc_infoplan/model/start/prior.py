@@ -59,11 +59,16 @@ def is_standard(rv: Variable) -> bool:
     return is_pytensors(op) or any(type(op) is x.rv_type for x in _ALSO_STANDARD)
 
 
+def is_trees(rv: Variable) -> bool:
+    """Return whether a variable is a BART, from pymc-bart."""
+    return any(kind.__name__ == "BARTRV" for kind in type(rv.owner.op).__mro__)
+
+
 def refuse_flat_densities(latents: Latents) -> None:
     """Raise for a latent that is no `pm.Flat`, though its density is the same everywhere."""
     model, rng = latents.model, np.random.default_rng(0)
     for rv in model.free_RVs:
-        if is_standard(rv) or isinstance(rv.owner.op, pm.Flat | pm.HalfFlat):
+        if is_standard(rv) or is_trees(rv) or isinstance(rv.owner.op, pm.Flat | pm.HalfFlat):
             continue
         columns, points = latents.columns[rv.name], np.tile(latents.initial, (24, 1))
         scales = np.repeat(10.0 ** np.arange(-2, 22, 2), 2)[:, None]
@@ -74,9 +79,8 @@ def refuse_flat_densities(latents: Latents) -> None:
         if steps.size and np.isfinite(density[0]) and (density == density[0]).all():
             raise ModelError(
                 f"{rv.name!r} has the same log density everywhere, so its prior cannot be read "
-                "from the model. BART is such a variable: its prior lives in its own step method. "
-                "Use a prior with a density, such as an HSGP or a spline; or if a flat prior is "
-                "meant, write pm.Flat."
+                "from the model. It may live in a step method. Use a prior with a density; or if a "
+                "flat prior is meant, write pm.Flat."
             )
 
 

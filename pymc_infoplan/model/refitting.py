@@ -1,0 +1,109 @@
+"""A model whose prior only its own sampler knows, such as one with BART.
+
+Such a prior has no density, so particles cannot be moved under it. They are reweighted by each run,
+and when their effective number falls, the sampler draws them afresh given all runs so far. Whatever
+else would need the density is left out or refused.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pymc as pm
+
+from pymc_infoplan.core.discrepancy import Basis, Discrepancy
+from pymc_infoplan.core.levels import Levels
+from pymc_infoplan.core.runs import Columns, Runs
+from pymc_infoplan.errors import ModelError, NotGaussian, OptionError
+from pymc_infoplan.model.problem import ModelProblem
+from pymc_infoplan.model.quantities import ModelQuantities
+from pymc_infoplan.model.start import sampling
+from pymc_infoplan.model.start.from_fit import trusted_points
+from pymc_infoplan.model.start.prior import is_trees
+from pymc_infoplan.problem import Extend, Smooth, Space, Target
+from pymc_infoplan.smc.particles import Size
+
+WHY = "a model with BART, whose prior only its own sampler knows"
+
+
+def is_refitted(model: pm.Model) -> bool:
+    """Return whether a model has such a prior."""
+    return any(map(is_trees, model.free_RVs))
+
+
+class RefittedProblem(ModelProblem):
+    """Each update is one step of reweighting, and its move is a new fit."""
+
+    kernels = ()
+    tempers = False
+    chain_tolerance = 0.5  # the worst of many sites, from a sampler that changes few trees a step
+    chain_remedy = "BART's sampler mixes slowly: use more draws, or a sampler= that tunes longer."
+
+    def _wrap(self, checked: bool) -> None:
+        self.setup.refuse(WHY, "move")
+        super()._wrap(checked)
+        self.quantities = _Quantities(self.parts, self._density)
+
+    def _is_prior(self, history: Runs) -> bool:
+        return False
+
+    def _fitted(self, size: Size, rng: np.random.Generator) -> np.ndarray:
+        model, count = self.quantities.conditioned(()), math.prod(size)
+        return trusted_points(self.latents, model, self.setup.idata, count).reshape(*size, -1)
+
+    def draw(
+        self, history: Runs, size: Size, rng: np.random.Generator, progressbar: bool
+    ) -> np.ndarray:
+        model = self.quantities.conditioned(history)
+        if not model.observed_RVs:
+            raise ModelError(
+                "BART's sampler needs some data to start from. Measure a few rows first, and mark "
+                "them with measured=."
+            )
+        # The sampler keeps its trees in the operation's class, which the user's model shares.
+        for node in (rv.owner for rv in model.free_RVs if is_trees(rv)):
+            node.op.__class__ = type(type(node.op).__name__, (type(node.op),), {"all_trees": []})
+        return sampling.sampled_points(
+            self.latents, model, self.setup.sampler, size, rng, progressbar
+        )
+
+    def move(
+        self,
+        points: np.ndarray,
+        history: Runs,
+        runs: Runs,
+        beta: np.ndarray,
+        rng: np.random.Generator,
+    ) -> tuple[np.ndarray, float]:
+        assert (beta == 1).all()
+        return self.draw([*history, *runs], (len(points), points.shape[1]), rng, False), np.nan
+
+    def prepare(
+        self, points: np.ndarray, runs: Runs, targeted: bool, rng: np.random.Generator
+    ) -> None:
+        self.log_likelihood(points[0], runs, ())
+
+    def fewest(self, history: Runs) -> None:
+        return None
+
+    def spaces(self, history: Runs) -> list[Space]:
+        return []
+
+    def smooth(self, history: Runs) -> Smooth:
+        raise NotGaussian("BART's prior has no density")
+
+    def with_levels(self, levels: Levels, history: Runs) -> tuple[ModelProblem, Extend]:
+        raise OptionError(f"add_levels cannot be used with {WHY}. Declare the levels in the model.")
+
+    def bases(
+        self, settings: Discrepancy, inputs: Columns, weights: np.ndarray, others: Columns
+    ) -> tuple[Basis, ...]:
+        raise OptionError(f"discrepancy= cannot be used with {WHY}. BART is flexible already.")
+
+
+class _Quantities(ModelQuantities):
+    def target(self, names: str | Sequence[str] | None) -> Target | None:
+        """Draws that share a value of the target would need moves."""
+        found = super().target(names)
+        return found and dataclasses.replace(found, sample_conditional=None)
