@@ -6,17 +6,18 @@ refuses a replacement of another shape or dtype, such as one new row for a colum
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue, local_check_parameter_to_ninf_switch
-from pytensor.compile import SharedVariable
+from pytensor.compile import SharedVariable, optdb
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph import Apply, Constant, FunctionGraph, Variable
-from pytensor.graph.rewriting.basic import in2out, node_rewriter
-from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.rewriting.basic import GraphRewriter, in2out, node_rewriter
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.scan.op import Scan
 from pytensor.tensor.special import Softmax
@@ -163,6 +164,12 @@ def _zero_on_log_scale(graph: FunctionGraph, node: Apply) -> list[Variable] | No
     return [node.op(log, np.full(other.data.shape, -np.inf))]
 
 
+@functools.lru_cache(maxsize=1)
+def _stabiliser(modules: int) -> GraphRewriter:
+    """Look up PyTensor's rewrites, which is slow. Only a new import can add to them."""
+    return optdb.query(RewriteDatabaseQuery(include=("ShapeOpt", "canonicalize", "stabilize")))
+
+
 def simplify(outputs: Sequence[Variable]) -> list[Variable]:
     """Fold constants and shapes, stabilise, and turn failed parameter checks into -inf.
 
@@ -170,7 +177,7 @@ def simplify(outputs: Sequence[Variable]) -> list[Variable]:
     """
     graph = FunctionGraph(outputs=inline(outputs), clone=True, copy_inputs=False)
     in2out(local_check_parameter_to_ninf_switch).rewrite(graph)
-    rewrite_graph(graph, include=("ShapeOpt", "canonicalize", "stabilize"))
+    _stabiliser(len(sys.modules)).rewrite(graph)
     in2out(STABLE_COMPLEMENT, _zero_on_log_scale).rewrite(graph)
     return inline(graph.outputs)
 
