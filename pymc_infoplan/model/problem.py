@@ -40,6 +40,7 @@ from pymc_infoplan.model.centring import centring_charts, normal_effects
 from pymc_infoplan.model.discrepancy.basis import is_far
 from pymc_infoplan.model.discrepancy.survey import bases_for
 from pymc_infoplan.model.experiment.effects import ADVICE
+from pymc_infoplan.model.graph.distributions import is_discrete
 from pymc_infoplan.model.graph.evaluate import ONE_AT_A_TIME, Function
 from pymc_infoplan.model.graph.latents import constant_value
 from pymc_infoplan.model.graph.rewriting import depends
@@ -51,6 +52,7 @@ from pymc_infoplan.model.likelihood.base import evenly_spaced
 from pymc_infoplan.model.likelihood.dependent import DependentRows
 from pymc_infoplan.model.likelihood.independent import IndependentRows
 from pymc_infoplan.model.likelihood.simulation_check import check_simulation
+from pymc_infoplan.model.peaks import true_modes
 from pymc_infoplan.model.quantities import ModelQuantities
 from pymc_infoplan.model.routes import failure, other_routes
 from pymc_infoplan.model.schema import ModelSchema
@@ -62,7 +64,7 @@ from pymc_infoplan.model.wrapping import has_table, wrap
 from pymc_infoplan.problem import Effects, Extend, Problem, Process, Setup, Smooth, Space
 from pymc_infoplan.smc.charts import Chart
 from pymc_infoplan.smc.jumps import jumped
-from pymc_infoplan.smc.modes import MAX_COLUMNS, Modes, find_modes, searchable
+from pymc_infoplan.smc.modes import MAX_COLUMNS, Modes, searchable
 from pymc_infoplan.smc.particles import Size
 from pymc_infoplan.smc.rejuvenation import fewest_particles, may_use_gradients, rejuvenate
 from pymc_infoplan.smc.walk import Density
@@ -264,6 +266,8 @@ class ModelProblem(Problem):
             return points
         rng, flat = rng.spawn(1)[0], points.reshape(-1, columns)
         modes = self._find_modes(history, flat, rng)
+        if not modes:
+            return points
         held = modes.hold(flat).reshape(len(modes), len(points), draws).mean(axis=2)
         missed = modes[held.min(axis=1) < 0.1]
         moved = jumped(points, self._density(history), missed, rng) if missed else None
@@ -279,8 +283,11 @@ class ModelProblem(Problem):
             [own] = self._own_likelihood(points)
             return np.asarray(own + told(points, False)[0] if told else own)
 
+        model, told_at = self.latents.model, {name: x.action for x in known for name in x.outcome}
+        counts = not model.potentials and all(map(is_discrete, model.observed_RVs))
+        counts &= all(self.likelihood.expects(x, name)[1] for name, x in told_at.items())
         starts = self._with_prior_draws(starts, rng)
-        return find_modes(self._density(history), log_likelihood, starts, rng)
+        return true_modes(self._density(history), log_likelihood, counts, starts, rng)
 
     def _with_prior_draws(self, starts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         if not self._is_prior(()):

@@ -14,6 +14,7 @@ import pymc_infoplan as ip
 from pymc_infoplan.model.graph.latents import Latents
 from pymc_infoplan.model.start import prior
 from pymc_infoplan.model.start.sampling import prior_points
+from pymc_infoplan.planner import study_of
 from tests.helpers import assert_scores, draws, fit, planner
 
 NONE = np.zeros(0)
@@ -215,3 +216,22 @@ def test_copying_a_model_leaves_its_custom_functions_their_state():
     planner(model, {"x": [1.0]}, draws=50).to_model()
     noise["sd"] = 0.0
     assert v.eval(mode="FAST_COMPILE") == 5.0
+
+
+def test_rounding_noise_far_out_is_not_taken_for_a_mode():
+    """At a concentration of 1e19, the differences of log Gamma functions are off by thousands."""
+    rng = np.random.default_rng(0)
+    counts = rng.multinomial(50, rng.dirichlet([3, 1.5, 0.7, 0.4, 0.1], 10))
+    with pm.Model() as model:
+        shares = pm.Dirichlet("shares", np.ones(5)) * pm.LogNormal("size", 1, 1)
+        pm.DirichletMultinomial("y", 50, shares, observed=counts)
+    start = fit(shares=rng.dirichlet(counts.sum(axis=0) / 5 + 1, 400), size=rng.gamma(12, 0.5, 400))
+    study = planner(model, ip.Rows("y", again=True), idata=start, draws=100)
+    for seed in range(4):
+        found = (
+            study_of(study)
+            .problem.spaces(())[0]
+            .find_modes(study_of(study).belief.particles.flat, np.random.default_rng(seed))
+        )
+        assert len(found) and np.exp(found.centres[:, -1]).max() < 100
+    assert draws(study, "size").max() < 100
