@@ -1,6 +1,7 @@
 """Sphinx settings."""
 
 import os
+from importlib.util import find_spec
 
 project = "pymc_infoplan"
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
@@ -18,5 +19,11 @@ nb_execution_raise_on_error = True
 nb_execution_show_tb = True
 nb_execution_timeout = 600
 nb_merge_streams = True
+# A notebook whose package is not installed is shown without its outputs.
+nb_execution_excludepatterns = [
+    f"{name}.ipynb"
+    for name, package in {"bambi": "bambi", "lift_test": "pymc_marketing"}.items()
+    if find_spec(package) is None
+]
 # The kernels inherit this; under any other backend their figures would not be shown.
 os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"

@@ -13,7 +13,7 @@ from pymc_infoplan.model.columns.lifting import lift_columns
 from pymc_infoplan.model.experiment.inputs import data_inputs, read_input
 from pymc_infoplan.model.graph.latents import constant_value
 from pymc_infoplan.model.graph.snapshot import pickled, unpickled
-from tests.helpers import assert_scores, conjugate, draws, fit, linear_mi, planner
+from tests.helpers import assert_scores, conjugate, draws, fit, linear_mi, planner, rough_planner
 
 RNG = np.random.default_rng(0)
 N = 30
@@ -77,6 +77,7 @@ STEPS = {
     "contrast": lambda t: t.site.map({"east": -1.0, "north": -1.0, "west": 2.0}),
     "product": lambda t: t.dose * t.year,
     "centred product": lambda t: z(t.dose, DATA.dose) * z(t.year, DATA.year),
+    "log by label": lambda t: np.log(t.dose) * t.male,
     "slope by label": lambda t: t.dose * (t.site == "west"),
     "one column": lambda t: t[["dose"]],
     "matrix": lambda t: np.column_stack([np.ones(len(t)), np.log(t.dose), dummies(t), t.male]),
@@ -245,6 +246,16 @@ def test_a_study_follows_the_closed_form_through_new_levels_and_a_file(tmp_path)
     resumed = ip.Planner.load(tmp_path / "study.nc", trial_model())
     assert_conjugate(resumed, pd.concat([DATA, told]), [*SITES, "south"])
     pd.testing.assert_frame_equal(resumed.ask().scores, study.ask().scores)
+
+
+def test_rivals_are_each_traced_and_may_leave_a_column_out():
+    rivals = ip.compare_models({"a": model_of(DATA.dose), "b": model_of(DATA.dose * DATA.male)})
+    study = rough_planner(rivals, NEW[["dose", "male"]], data=DATA)
+    assert study.matched[["column", "step", "used_in"]].to_numpy().tolist() == [
+        ["dose", "dose", "a::made"],
+        ["dose", "dose * male", "b::made"],
+        ["male", "dose * male", "b::made"],
+    ]
 
 
 def test_a_study_with_data_from_an_earlier_release_goes_on():

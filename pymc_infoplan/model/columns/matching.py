@@ -135,10 +135,13 @@ def _is_plain(column: Series) -> bool:
 
 
 def _factors(arrays: Sequence[Array], actions: Sequence[Series]) -> list[Step]:
-    """Return what the model may have multiplied: what it uses anyway, and the actions."""
+    """Return what the model may have multiplied: what it uses anyway, actions, and their logs."""
     steps = [x for array in arrays if array.indexes is None for x in array.steps if x]
     for column in actions:
         steps += column.indicators() if column.numbers is None else [column.same()]
+    for column in (x for x in actions if len(x.labels) > 2):
+        logs = [values for text, values in column.curves if text == "log({})"]
+        steps += filter(None, (formula(column, values) for values in logs))
     return list({x.text: x for x in steps}.values())[:MAX_FACTORS]
 
 

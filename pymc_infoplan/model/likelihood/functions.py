@@ -88,7 +88,8 @@ class Functions:
                 terms.append(outcome_logp(self.rvs[name], quantity.value))
             except NotImplementedError as error:
                 raise ModelError(
-                    f"The outcome {name!r} has no `logp`, which planning needs: {error}"
+                    f"The outcome {name!r} has no `logp`, which planning needs. Give its "
+                    "CustomDist a logp=, or a dist= from which PyMC can derive one."
                 ) from error
         return terms
 

@@ -74,7 +74,7 @@ class GraphPredictive(Predictive):
         except NotImplementedError as error:
             raise ModelError(
                 f"The outcome {listed(self.functions.shapes)} has no `random`, which planning "
-                f"needs in order to simulate it: {error}"
+                "needs in order to simulate it. Give its CustomDist a random=, or a dist=."
             ) from error
         except ValueError as error:
             raise ModelError(
