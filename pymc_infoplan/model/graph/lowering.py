@@ -14,7 +14,7 @@ import pytensor.tensor as pt
 from pymc.distributions import transforms
 from pymc.distributions.transforms import _default_transform
 from pytensor.compile.ops import ViewOp
-from pytensor.graph import Apply, Constant, Variable
+from pytensor.graph import Apply, Constant, FunctionGraph, Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.elemwise import DimShuffle
@@ -63,7 +63,8 @@ def _plain(old: Variable, done: Mapping[Variable, Variable], name: str) -> Varia
     plain = holes | {x: pt.constant(x.data, dtype=x.dtype) for x in roots if _is_named(x)}
     given = {x: named(new, x.type.dims) if _is_named(x) else new for x, new in plain.items()}
     [graph] = rewrite_nodes([old.values if _is_named(old) else old], _unviewed, given)
-    graph = rewrite_graph(graph, include=("lower_xtensor",), clone=True)
+    copy = FunctionGraph(outputs=[graph], clone=True, copy_inputs=False)
+    [graph] = rewrite_graph(copy, include=("lower_xtensor",)).outputs
     if left := [x for x in ancestors([graph]) if _is_named(x)]:
         raise ModelError(
             f"{name!r} is computed with {left[0]}, which has no form without named dimensions. "
