@@ -118,8 +118,11 @@ def _around(
     objective: Objective, points: np.ndarray, steps: np.ndarray, free: np.ndarray
 ) -> np.ndarray:
     """Return the objective (M, S) at points (M, D) plus steps (M, S, d). NaN becomes -inf."""
-    moved = np.repeat(points[:, None], steps.shape[1], axis=1)
-    moved[..., free] += steps
+    if len(free) == points.shape[1]:
+        moved = points[:, None] + steps
+    else:
+        moved = np.repeat(points[:, None], steps.shape[1], axis=1)
+        moved[..., free] += steps
     values = objective(moved.reshape(-1, points.shape[1])).reshape(steps.shape[:2])
     return np.where(values < np.inf, values, -np.inf)
 
@@ -137,18 +140,19 @@ def _climb(
             break
         x, factor, here = points[active], factors[active], height[active, None]
         offsets = DIFFERENCE * np.concatenate([factor.mT, -factor.mT], axis=1)
-        up, down = np.split(_around(objective, x, offsets, free), 2, axis=1)
-        slope = np.nan_to_num((up - down) / (2 * DIFFERENCE), posinf=0, neginf=0)
+        up, down = _around(objective, x, offsets, free).reshape(-1, 2, d).swapaxes(0, 1)
+        slope = (up - down) / (2 * DIFFERENCE)
+        slope[~np.isfinite(slope)] = 0.0
         curvature = np.abs(2 * here - up - down) / DIFFERENCE**2
         # Axes of the wrong length are mended first, as are the last step and slope along them.
-        scale = np.clip(np.nan_to_num(curvature, nan=np.inf) ** -0.5, 1e-3, 4.0)
+        scale = np.minimum(np.fmax(curvature**-0.5, 1e-3), 4.0)  # NaN gives the least
         factor, slope = factor * scale[:, None], slope * scale
         factor, slope = _bfgs(factor, slope, step[active] / scale, earlier[active] * scale - slope)
         direction = np.einsum("mab,mb->ma", factor, slope)
         tried = _around(objective, x, LENGTHS[:, None] * direction[:, None], free)
         gain = tried.max(axis=1) - here[:, 0]
         length = np.where(gain > 0, LENGTHS[tried.argmax(axis=1)], 0.0)[:, None]
-        points[np.ix_(active, free)] += np.where(length > 0, length * direction, 0.0)
+        points[active[:, None], free] += np.where(length > 0, length * direction, 0.0)
         height[active] += np.maximum(gain, 0)
         factors[active], step[active], earlier[active] = factor, length * slope, slope
         unscaled = np.abs(np.log(scale)).max(axis=1) > 0.7
@@ -163,7 +167,7 @@ def _bfgs(
     factor: np.ndarray, slope: np.ndarray, s: np.ndarray, y: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Update L to L (I + s u'), for a step s that lowered the slope by y; both are whitened."""
-    sy, ss = (np.einsum("ma,ma->m", s, x)[:, None] for x in (y, s))
+    sy, ss = np.einsum("ma,ma->m", s, y)[:, None], np.einsum("ma,ma->m", s, s)[:, None]
     u = s / np.sqrt(ss * sy) - y / sy
     usable = (sy > 1e-8 * ss) & (sy < 1e8 * ss) & np.isfinite(u).all(axis=1, keepdims=True)
     u, s = np.where(usable, u, 0.0), np.where(usable, s, 0.0)

@@ -87,6 +87,14 @@ def decision():
     return planner(model, X, draws=200, target=ip.Decision("gain"))
 
 
+def looking_ahead():
+    with pm.Model() as model:
+        state, push = pm.Data("state", NONE), pm.Data("push", NONE)
+        pm.Normal("moved", pm.Normal("b", 0.5, 0.3) * state + push, 0.2, observed=NONE)
+    pushes = {"push": [-1.0, 1.0], "state": ip.Carry(1.0, "moved")}
+    return planner(model, pushes, draws=200, horizon=3)
+
+
 def rivals():
     models = {"exact": line_model(0.5), "rough": line_model(1.0)}
     return planner(ip.compare_models(models), X, draws=200)
@@ -100,6 +108,7 @@ STUDIES = {
     "two outcomes": two_outcomes_from_a_fit,
     "noisy rows": noisy_rows,
     "ode": lambda: planner(*odes.elimination(odes.labels, 8, np.arange(8))[:2], draws=200),
+    "horizon": looking_ahead,
     "rivals": rivals,
     "decision": decision,
     "threshold": lambda: binary(target=ip.Predictions(threshold=0.7)),
@@ -119,8 +128,10 @@ def carry_on(study):
     for _ in range(20):
         rows.append({**plan.action, **belief.outcome_at(truth, plan.action, rng).outcome})
     study.tell(pd.DataFrame(rows))
-    study.commit(study.ask())
-    study.ask()
+    plan = study.ask()
+    if not study.carried:  # a state would wait for the outcome
+        study.commit(plan)
+        study.ask()
     return int(study.diagnostics["resampled"].sum())
 
 

@@ -283,7 +283,7 @@ def _run(program: Any, points: Any, totals: Any, gradients: Any, v: Any, g: Any,
 def _aligned(size: int) -> np.ndarray:
     """Return zeros that start on a cache line."""
     room = np.zeros(size + 8)
-    return room[-room.ctypes.data % 64 // 8 :][:size]
+    return room[-room.__array_interface__["data"][0] % 64 // 8 :][:size]
 
 
 def run(program: Program, points: np.ndarray, gradient: bool) -> list[np.ndarray]:
@@ -292,7 +292,8 @@ def run(program: Program, points: np.ndarray, gradient: bool) -> list[np.ndarray
     rounds = count // min(LANES, max(32, CACHED // program.slots)) + 1
     lanes = 16 * (count // (16 * rounds) + 1)
     totals, gradients = np.zeros(count), np.empty((count * gradient, points.shape[1]))
-    values, adjoints = (_aligned(program.slots * lanes * x) for x in (1, gradient))
-    points = np.require(points, float, ("C", "W"))
+    room, size = _aligned(program.slots * lanes * (1 + gradient)), program.slots * lanes
+    values, adjoints = room[:size], room[size:]
+    points = np.array(points, float, order="C", copy=None if points.flags.writeable else True)
     _run(program, points, totals, gradients, values, adjoints, np.uint64(lanes))
     return [totals, gradients][: 1 + gradient]
