@@ -10,6 +10,7 @@ from scipy import special
 
 import pymc_infoplan as ip
 from pymc_infoplan.core.compat import as_result
+from pymc_infoplan.model.graph.evaluate import python_only
 from pymc_infoplan.model.graph.latents import Latents
 from pymc_infoplan.planner import study_of
 from pymc_infoplan.study.tell import checked_run
@@ -101,6 +102,7 @@ def assert_scores(plan, expected, slack=0.01):
     assert gap.max() < slack, f"got {scores['mi'].to_numpy()}, expected {expected}"
 
 
+@python_only()
 def told_logp(study, **point):
     """PyMC's own log density of the told runs, in the model that `to_model` returns."""
     model = study.to_model()

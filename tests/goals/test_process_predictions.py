@@ -2,6 +2,7 @@
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytest
 from scipy import stats
 
@@ -112,7 +113,7 @@ def test_no_target_warns_and_rows_are_refused():
 
 
 def test_a_hilbert_space_process():
-    with pm.Model() as model:
+    with pm.Model() as model, pytensor.config.change_flags(mode="FAST_COMPILE"):  # HSGP evaluates X
         gp, x = (
             pm.gp.HSGP(m=[25], c=3, cov_func=pm.gp.cov.ExpQuad(1, 1.0)),
             pm.Data("X", OLD[:, None]),

@@ -13,6 +13,7 @@ from scipy import special, stats
 import pymc_infoplan as ip
 from pymc_infoplan.model.discrepancy.basis import warp_of
 from pymc_infoplan.model.discrepancy.locations import locate
+from pymc_infoplan.model.graph.evaluate import python_only
 from tests.helpers import draws, fit, line_model, planner, told_logp
 
 X = np.linspace(-1, 2, 9)
@@ -66,7 +67,8 @@ def test_a_shift_is_added_to_the_linear_predictor(name):
     shifted = family(x)
     locate("y", shifted, [x]).shift(pt.constant(by))
     terms = pt.stack([pm.logp(rv, np.full(2, value)) for rv in (shifted, family(x + by))])
-    ours, theirs = terms.eval({x: [0.2, -0.1]}, mode=PYTHON)
+    with python_only():
+        ours, theirs = terms.eval({x: [0.2, -0.1]}, mode=PYTHON)
     assert np.isfinite(ours).all()
     np.testing.assert_allclose(ours, theirs, rtol=1e-6)
 

@@ -16,8 +16,8 @@ always made by `numpy_function`, so that a seed gives the same ones whichever th
 import functools
 import operator
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -67,6 +67,17 @@ class once(functools.cached_property[T]):
             return super().__get__(instance, owner)
 
 
+@contextmanager
+def python_only() -> Iterator[None]:
+    """Keep PyTensor from the C compiler, which it calls for inner graphs even in Python mode."""
+    with ONE_AT_A_TIME, pytensor.config.change_flags(cxx=""), ExitStack() as afterwards:
+        # It seeks BLAS when first asked, and would remember that no compiler found any.
+        blas = vars(type(pytensor.config).blas__ldflags)
+        if "val" not in blas:
+            afterwards.callback(blas.pop, "val", None)
+        yield
+
+
 def compiled_function(
     inputs: Sequence[Variable], outputs: Sequence[Variable], **options: Any
 ) -> Function:
@@ -91,7 +102,7 @@ def reference_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) 
     graph, mode = in_pairs(outputs), Mode("py", None)
     loops = (node for node in toposort(graph) if isinstance(node.op, Scan))
     long = sum(steps(x) * len(list(toposort(x.op.inner_outputs))) for x in loops) > LONG_LOOP
-    with ONE_AT_A_TIME, pytensor.config.change_flags(cxx=pytensor.config.cxx if long else ""):
+    with nullcontext() if long else python_only():
         return compiled_function(inputs, graph, mode=mode, accept_inplace=True)
 
 
@@ -113,9 +124,11 @@ def numpy_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> F
 
     nodes = []
     for node in toposort(list(outputs), blockers=list(inputs)):
-        if isinstance(node.op, DimShuffle) and (x := template[slot(node.inputs[0])]) is not None:
-            place = slot(node.outputs[0])  # a constant gets its axes once
-            [template[place]] = node_function(node)(x)
+        x = template[slot(node.inputs[0])] if isinstance(node.op, DimShuffle) else None
+        if x is not None and np.size(x) == 1:
+            # A constant gets its axes once. A view would break if PyTensor later locked its base.
+            place = slot(node.outputs[0])
+            template[place] = node_function(node)(x)[0].copy()
         else:
             nodes.append(node)
     reads = [[slot(variable) for variable in node.inputs] for node in nodes]

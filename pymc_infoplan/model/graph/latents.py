@@ -21,7 +21,7 @@ from pytensor.graph import Variable
 
 from pymc_infoplan.core.labels import SAMPLE
 from pymc_infoplan.errors import OptionError, listed
-from pymc_infoplan.model.graph.evaluate import Function, numpy_function, once
+from pymc_infoplan.model.graph.evaluate import Function, numpy_function, once, python_only
 from pymc_infoplan.model.graph.rewriting import freeze, simplify, substitute, widest
 from pymc_infoplan.model.graph.tape import Term, Tracer, repays_tape
 from pymc_infoplan.model.graph.vectorised import vectorised
@@ -63,7 +63,8 @@ class Latents:
     def __init__(self, model: pm.Model) -> None:
         self.model = model
         values = [model.rvs_to_values[rv] for rv in model.free_RVs]
-        start = model.initial_point(random_seed=0)
+        with python_only():
+            start = model.initial_point(random_seed=0)
         arrays = [np.asarray(start[value.name]) for value in values]
         initial = np.concatenate([array.ravel() for array in arrays]).astype(float)
         self.initial = np.where(np.isfinite(initial), initial, 0.0)  # a LogNormal's mean overflows

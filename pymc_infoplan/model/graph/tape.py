@@ -30,7 +30,7 @@ from pymc_infoplan.model.graph.evaluate import ONE_AT_A_TIME, node_function
 from pymc_infoplan.model.graph.loops import Loop, is_plain_loop
 from pymc_infoplan.model.graph.rewriting import INDEXING, rewrite_nodes
 from pymc_infoplan.model.graph.tape_rules import Tape, Traced, Untraceable, scalar_rule
-from pymc_infoplan.model.graph.vectorised import is_close, rounding_tolerance
+from pymc_infoplan.model.graph.vectorised import rounding_tolerance
 
 MAX_SLOTS = 2**15
 """A tape that holds more values at once would not run from the cache."""
@@ -97,8 +97,10 @@ class Tracer:
         beside, step = probes + 0.01 * shift, STEP * step  # a probe may lie on a kink
         points = np.concatenate([probes, beside, beside + step, beside - step])
         (values, gradients), expected = term(points, True), checked(points)
-        pairs = zip(values, expected, strict=True)
-        if not all(is_close(a, np.asarray(b), self.tolerance) for a, b in pairs):
+        margin = self.tolerance * np.where(
+            np.isfinite(expected), np.maximum(np.abs(expected), 1e-3), 0
+        )
+        if not np.allclose(values, expected, self.tolerance, margin, equal_nan=True):
             return False
         *_, above, below = np.split(values, 4)
         parts = np.split(gradients, 4)[1] * step

@@ -37,7 +37,7 @@ SCALAR_OPS = {
 
 
 def pytensors(inputs, outputs):
-    with pytensor.config.change_flags(cxx=""):  # or the body of a loop is compiled
+    with evaluate.python_only():
         return pytensor.function(inputs, outputs, mode=Mode("py", None), on_unused_input="ignore")
 
 
@@ -108,6 +108,25 @@ def test_whole_powers_are_exact():
     powers, roots = numpy_function([x], [10**x, 16 ** (x / 4)])(np.arange(12.0))
     assert powers.tolist() == [10**i for i in range(12)]
     assert roots.tolist() == [2**i for i in range(12)]
+
+
+def test_a_constant_may_be_locked_after_a_function_is_built():
+    scale, freedom = pt.constant(np.array(2.0)), pt.dvector()
+    function = numpy_function([freedom], [pt.random.t(freedom, 0, scale)])
+    scale.data.flags.writeable = False
+    [ours] = function([3.0, 4.0], rng=np.random.default_rng(0))
+    np.testing.assert_allclose(ours, 2 * np.random.default_rng(0).standard_t([3.0, 4.0]))
+
+
+def test_python_only_leaves_pytensors_settings_as_they_were(monkeypatch):
+    setting, compiler = type(pytensor.config).blas__ldflags, pytensor.config.cxx
+    monkeypatch.setattr(setting, "_default", lambda: f"-l{bool(pytensor.config.cxx)}")
+    monkeypatch.setattr(setting, "val", "", raising=False)  # so that it is put back
+    del setting.val
+    with evaluate.python_only():
+        assert pytensor.config.blas__ldflags == "-lFalse"
+    assert pytensor.config.cxx == compiler
+    assert pytensor.config.blas__ldflags == f"-l{bool(compiler)}"
 
 
 def test_a_namesake_does_not_get_the_rule():

@@ -6,6 +6,7 @@ import pytest
 from pytensor.compile import Mode
 from scipy import stats
 
+from pymc_infoplan.model.graph.evaluate import python_only
 from pymc_infoplan.model.graph.latents import Latents
 from pymc_infoplan.model.start.prior import Prior
 
@@ -56,7 +57,8 @@ def test_a_large_logit_keeps_its_density():
 def test_density_and_gradient_match_pymc(latents):
     points = scattered(latents, 6)
     density, gradient = latents.log_density(points, gradient=True)
-    logp = latents.model.compile_logp(mode=Mode("py", "fast_run"))
+    with python_only():
+        logp = latents.model.compile_logp(mode=Mode("py", "fast_run"))
     expected = [logp(as_pymc_point(latents, row)) for row in points]
     np.testing.assert_allclose(density, expected, rtol=1e-7)
     for column in np.flatnonzero(~latents.discrete):

@@ -8,6 +8,7 @@ import pytensor.tensor as pt
 import pytest
 from scipy import special, stats
 
+from pymc_infoplan.model.graph.evaluate import python_only
 from tests.helpers import assert_scores, draws, fit, normal_nodes, planner, table_mi, told_logp
 
 DESIGNS = [0.3, 1.2]
@@ -157,7 +158,7 @@ def test_outcome(name):
 
     # After a tell, the particles follow the density that PyMC gives the told run.
     study.tell({"x": 1.2}, value)
-    with pm.Model():
+    with pm.Model(), python_only():
         m = pt.dvector("m")
         logp = pm.logp(outcome(m), np.array([value])).eval({m: THETA * 1.2}, mode="FAST_COMPILE")
     posterior = WEIGHTS * np.exp(logp)
