@@ -119,7 +119,9 @@ def trial(path):
     gaps = np.abs(scores["mi"].to_numpy() - mi)
     errors = gaps / np.hypot(se, scores["se"].to_numpy()).clip(1e-4)
     route = "again" if actions is None else "data="
-    return f"{route}, {mi.min():.3f} to {mi.max():.3f}, gap {gaps.max():.3f} ({errors.max():.1f} SEs)"
+    return (
+        f"{route}, {mi.min():.3f} to {mi.max():.3f}, gap {gaps.max():.3f} ({errors.max():.1f} SEs)"
+    )
 
 
 if __name__ == "__main__":
