@@ -2,9 +2,10 @@
 
     python models_outside.py FILE ...
 
-Each file has a function `build_model()`, whose result starts with a `pm.Model`. Its arrays that have
-the outcome's rows stand for the owner's table. If `data=` explains the model by them, five of the
-table's rows are the candidates; otherwise the same rows are, under `ip.Rows(..., again=True)`.
+Each file has a function `build_model()`, whose result starts with a `pm.Model`. Its arrays that
+have the outcome's rows stand for the owner's table. If `data=` explains the model by them, five
+of the table's rows are the candidates; otherwise the same rows are, under `ip.Rows(...,
+again=True)`.
 """
 
 import runpy
