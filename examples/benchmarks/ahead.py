@@ -4,6 +4,7 @@ python -m examples.benchmarks.ahead linear cohort
 """
 
 import argparse
+import contextlib
 import itertools
 import warnings
 
@@ -25,8 +26,9 @@ def _linear_problem(kind, rng):
     if kind == "forward":
         sequences = np.array(list(itertools.combinations(range(count), steps)))
         return rows, {"ordered": "site"}, sequences, np.ones(len(sequences))
-    places = rng.uniform(0, 4, (3, 2))[rng.integers(3, size=count)] + rng.normal(0, 0.1, (count, 2))
-    fares = np.linalg.norm(places[:, None] - places, axis=2) + rng.lognormal(-1, 1, count)
+    towns = rng.integers(3, size=count)
+    places = rng.uniform(0, 4, (3, 2))[towns] + rng.normal(0, 0.1, (count, 2))
+    fares = np.linalg.norm(places[:, None] - places, axis=2) + rng.lognormal(0, 1, 3)[towns]
 
     def cost(candidates, planner):
         return fares[[0, *planner.history["site"], *planner.pending["site"]][-1]]
@@ -37,7 +39,7 @@ def _linear_problem(kind, rng):
 
 
 def linear(count=30):
-    """Random linear models. The share of the best utility that a whole loop gets."""
+    """Random linear models. The share of the best utility that each way gets."""
     shares = []
     for kind, seed in itertools.product(["forward", "travel"], range(count)):
         rows, options, sequences, costs = _linear_problem(kind, np.random.default_rng(seed))
@@ -46,14 +48,18 @@ def linear(count=30):
         with pm.Model() as model:
             x = pm.math.constant(rows)[pm.Data("site", np.zeros(0, int))]
             pm.Normal("y", x @ pm.Normal("beta", 0, prior), 0.5, observed=np.zeros(0))
-        for policy, horizon in (("greedy", 1), ("ahead", steps)):
-            sites = {"site": range(len(rows))}
-            planner = ip.Planner(model, sites, horizon=horizon, **options, **QUIET)
-            planner.run(lambda site: 0.0, steps)
-            found = judges.linear_information(rows[planner.history["site"]], prior, len(prior))
-            shares.append(
-                (kind, seed, policy, found / (planner.spent if "cost" in options else 1) / best)
-            )
+        planner = ip.Planner(model, {"site": range(len(rows))}, **options, **QUIET)
+        foreseen = planner.ask(horizon=steps).ahead
+        ends = {"first plan": (foreseen["site"], foreseen["cost"].iloc[-1])}
+        for policy, horizons in (("greedy", [1] * steps), ("loop", range(steps, 0, -1))):
+            own = planner.copy()
+            with contextlib.suppress(ip.NoActionLeft):
+                for horizon in horizons:
+                    own.tell(own.ask(horizon=horizon), 0.0)
+            ends[policy] = own.history["site"], own.spent
+        for policy, (sites, cost) in ends.items():
+            found = judges.linear_information(rows[sites], prior, len(prior))
+            shares.append((kind, seed, policy, found / (cost if "cost" in options else 1) / best))
     table = pd.DataFrame(shares, columns=["kind", "seed", "policy", "share"])
     table = table.pivot(index=["kind", "seed"], columns="policy", values="share")
     for label, part in (("All", table), ("Greedy under 80%", table[table["greedy"] < 0.8])):
@@ -95,9 +101,7 @@ def cohort(studies=40, samples=100_000):
         print(designs, flush=True)
     table = pd.DataFrame(sds)
     for name, column in table.items():
-        print(
-            f"{name}: sd {mean(column)}, less the plain schedule's {mean(column - table.iloc[:, 0])}"
-        )
+        print(f"{name}: sd {mean(column)}, less the first's {mean(column - table.iloc[:, 0])}")
 
 
 if __name__ == "__main__":
