@@ -127,7 +127,7 @@ class Plan:
 
         ``cost`` and ``mi`` are cumulative, and ``se`` and ``saturated`` qualify ``mi``. A
         `Decision` has the cumulative ``value`` and ``value_se``. Later steps are valued roughly, as
-        if they could not react to outcomes, and a carried state follows its typical path.
+        if they could not react to outcomes, and the states are those of one path.
         """
         if (ahead := self._ahead) is None:
             if len(self._runs) > 1:

@@ -54,7 +54,6 @@ from pymc_infoplan.sheets.runs import run_columns, sheet_runs
 from pymc_infoplan.storage import loading, saving
 from pymc_infoplan.study import options, pending, to_arviz, undo
 from pymc_infoplan.study.columns import with_columns
-from pymc_infoplan.study.course import carried_in
 from pymc_infoplan.study.discrepancy import with_bases
 from pymc_infoplan.study.edits import OpenPlans
 from pymc_infoplan.study.evaluation import evaluated
@@ -63,6 +62,7 @@ from pymc_infoplan.study.levels import with_levels
 from pymc_infoplan.study.options import NO_CANDIDATES, Specification
 from pymc_infoplan.study.predict import predictions
 from pymc_infoplan.study.repeats import check_repeats
+from pymc_infoplan.study.retracing import check_current
 from pymc_infoplan.study.state import Purpose, RandomSeed, State, seed_from
 from pymc_infoplan.study.study import Order, Study
 from pymc_infoplan.study.tell import MAX_RUNS, NOT_GIVEN, only_new, priced, read_runs, with_carried
@@ -404,6 +404,7 @@ class Planner:
             if isinstance(action, Plan):
                 runs = read_runs(study.problem.schema, planned_runs(action), outcome, run_id)
                 planned_runs(action).check(study.belief.history)
+                self._check_current(action)
                 return self._observe(runs, action.mi)
             if is_file and outcome is NOT_GIVEN and run_id is None:
                 runs = sheet_runs(action, study)
@@ -418,6 +419,10 @@ class Planner:
             if not study.spec.single_use and (is_file or isinstance(action, pd.DataFrame)):
                 check_repeats(runs, study.state, is_file)
             self._observe(runs, np.nan)
+
+    def _check_current(self, plan: Plan) -> None:
+        planned = planned_runs(plan)
+        check_current(self._state, self._study.spec.carries, planned.runs, planned.known)
 
     def _observe(self, runs: Runs, mi: float) -> None:
         """Take in runs that were told or have failed."""
@@ -465,6 +470,7 @@ class Planner:
             given = planned_runs(run) if isinstance(run, Plan) else run
             if isinstance(run, Plan):
                 planned_runs(run).check(self._state.paid)
+                self._check_current(run)
             read = partial(read_failures, self._state, reason=reason, retry=retry)
             self._observe(with_carried(self._study, given, read), np.nan)
 
@@ -485,6 +491,7 @@ class Planner:
             raise OptionError(f"commit got a {type(plan).__name__}; expected a Plan from ask().")
         with self._lock:
             state = self._state
+            self._check_current(plan)
             if runs := pending.uncommitted(state, planned_runs(plan)):
                 self._study.check_rows_unused(runs, (*state.belief.history, *state.pending))
                 self._advance(state, pending.with_orders(state, [*state.orders, *runs]))
@@ -851,7 +858,7 @@ class Planner:
     @property
     def carried(self) -> dict[str, Any]:
         """The value that each `Carry` input has at the next run."""
-        return carried_in(self._state, self._study.spec.carries)
+        return self._study.carried()
 
     @property
     def path(self) -> Path | None:

@@ -19,6 +19,7 @@ from pymc_infoplan.design.pools import BOX_POOL, TABLE_POOL, DesignSearch
 from pymc_infoplan.design.rules import Menu, Picks
 from pymc_infoplan.design.search import Choice
 from pymc_infoplan.eig.estimate import Estimate
+from pymc_infoplan.goals.dispersion import overrated_share
 from pymc_infoplan.goals.folds import missed_share
 from pymc_infoplan.goals.gaussian import DIGITS, Covariances, GaussianScores, Values, gains_of
 from pymc_infoplan.goals.joint import Actions, joint_information
@@ -32,6 +33,8 @@ PART_NATS, PART_RUNS, PARTS = 3.5, 24, 4
 """The most that one part of a design may teach and hold, and how many parts are checked."""
 MAX_ELEMENTS = 3
 """How many of a target's numbers are checked."""
+OVERRATED = 0.3
+"""From this share of a figure that rests on knowing the means, the design is in doubt too."""
 SPREAD_ERROR = 0.15
 """The standard error of what is learnt about a hierarchy's spread, as a share of it."""
 
@@ -117,7 +120,9 @@ class Approximation:
         shift = share * mi * (self.many.rank == 1 and len(elements) == 1)
         # The posterior of a spread stays skewed, and small parts of a design do not show that.
         skew = SPREAD_ERROR * min(mi, self.many.about_spreads(later))
-        errors = se, gap * mi, skew, doubt * mi - abs(shift) / 2
+        overrated = overrated_share(self.many, actions)
+        errors = se, gap * mi, skew, doubt * mi - abs(shift) / 2, overrated * mi / 2
+        gap = max(gap, overrated if self.target is not None and overrated > OVERRATED else 0)
         gap = max(gap, doubt) if is_small(self.belief) else gap
         return Verdict(mi + shift, float(np.linalg.norm(errors)), gap)
 

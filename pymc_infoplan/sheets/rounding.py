@@ -19,7 +19,7 @@ class Rounding:
 
     def __init__(self, sheet: Sheet, rows: Mapping[int, Row], study: Study) -> None:
         self.sheet, self.layout, self.known = sheet, layout(sheet), study.state.known
-        self.candidates = study.example
+        self.candidates = {x: y for x, y in study.example.items() if x not in study.spec.carries}
         self.listed_all = study.spec.function is None and isinstance(study.own_candidates, Table)
         self.decimals = {
             x: max((decimals(row[x]) for row in rows.values() if _is_number(row.get(x))), default=0)

@@ -20,6 +20,7 @@ from pymc_infoplan.sheets.rounding import Rounding
 from pymc_infoplan.sheets.sheet import folded
 from pymc_infoplan.sheets.values import Row, Values, as_told, gathered, layout, limits_by_column
 from pymc_infoplan.study.censored import checked_outcome
+from pymc_infoplan.study.course import rolled
 from pymc_infoplan.study.study import Study
 from pymc_infoplan.study.tell import checked_action
 
@@ -32,7 +33,9 @@ def sheet_runs(path: Any, study: Study) -> list[Run]:
     told, pending = ({x.run_id for x in runs} for runs in (state.belief.history, state.pending))
     fresh: list[Run] = []
     retracted, cancelled, altered, struck = [], [], [], []
-    for number, run in reader.runs().items():
+    found = reader.runs()
+    runs = rolled(state, reader.lacking, [*found.values()]) if reader.lacking else found.values()
+    for number, run in zip(found, runs, strict=True):
         old = state.known.get(run.run_id)
         if isinstance(run, FailedRun) and old is not None and not old.outcome:
             same = key(old.action) == key(run.action)
@@ -108,9 +111,13 @@ class _Reader:
     def __init__(self, path: Any, study: Study) -> None:
         self.state, self.candidates = study.state, study.example
         self.schema = schema = study.problem.schema
-        inputs, optional = list(self.candidates), ["run_id", *schema.optional_inputs]
+        carries = study.spec.carries
+        inputs = [name for name in self.candidates if name not in carries]
+        optional = ["run_id", *schema.optional_inputs, *carries]
         self.sheet = read_sheet(as_path(path), inputs, schema.outcome_names, optional)
         self.layout = layout(self.sheet)
+        self.lacking = {name: x for name, x in carries.items() if name not in self.layout}
+        self.starts = {name: study.spec.starts[name] for name in self.lacking}
         self.warnings: dict[str, list[int]] = {}
         self.rows = self._filled_rows()
         self.rounding = Rounding(self.sheet, self.rows, study)
@@ -220,7 +227,7 @@ class _Reader:
     def _action(self, number: int, row: Row, names: list[str]) -> dict[str, Any] | None:
         given = {x: gathered(row, self.layout[x], self.candidates.get(x)) for x in names}
         try:
-            return checked_action(self.schema, given)
+            return checked_action(self.schema, given | self.starts)
         except InfoplanError as error:
             self._blame(number, error, names)
             return None

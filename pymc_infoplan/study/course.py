@@ -4,7 +4,6 @@ The history will not do for that. Results come back in any order, and a run that
 retracted has still moved the machine. So a study with a `Carry` or `ordered` keeps its course.
 """
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,21 +18,12 @@ from pymc_infoplan.study.state import State
 
 
 def course_of(state: State, given: Runs = ()) -> list[Run]:
-    """Return the runs in the order of carrying out. New ones come last, in the order `given`.
-
-    A new run with the action of a retracted one is its correction, and takes its place.
-    """
+    """Return the runs in the order of carrying out. New ones come last, in the order `given`."""
     paid = {run.run_id: run for run in state.paid}
-    retracted = {x.run_id: x for x in state.withdrawn if x.outcome and x.run_id not in paid}
+    retracted = {run.run_id: run for run in state.withdrawn if run.outcome}
     runs = [run for name in state.course if (run := paid.pop(name, retracted.get(name)))]
     places = {key(run.action): place for place, run in reversed(list(enumerate(given)))}
-    for run in sorted(paid.values(), key=lambda run: places.get(key(run.action), -1)):
-        old = (x for x in runs if x.run_id in retracted and key(x.action) == key(run.action))
-        if run.outcome and (corrected := next(old, None)):
-            runs[runs.index(corrected)] = run
-        else:
-            runs.append(run)
-    return runs
+    return runs + sorted(paid.values(), key=lambda run: places.get(key(run.action), -1))
 
 
 def after_run(carries: Carries, run: Run, names: Sequence[str]) -> Columns:
@@ -51,15 +41,15 @@ def after_run(carries: Carries, run: Run, names: Sequence[str]) -> Columns:
 
 def carried_in(state: State, carries: Carries, given: Any = None) -> dict[str, Any]:
     """Return the present value of each carried input, or what the user has `given` for it."""
-    own = _read_given(carries, given)
+    own = read_carried(carries, given)
     rest = {name: source for name, source in carries.items() if name not in own}
     if not rest or not (course := course_of(state)):
         return action_at({name: x.start for name, x in rest.items()} | own, 0)
     last, names = course[-1], state.belief.problem.schema.outcome_names
-    return _left_by(last, rest, names, last in state.pending) | action_at(own, 0)
+    return left_by(last, rest, names, last in state.pending) | action_at(own, 0)
 
 
-def _left_by(run: Run, carries: Carries, names: Sequence[str], awaited: bool) -> dict[str, Any]:
+def left_by(run: Run, carries: Carries, names: Sequence[str], awaited: bool) -> dict[str, Any]:
     """Return the state after a run. What needs an outcome that will never come stays as it was."""
     found = after_run(carries, run, names)
     if (unknown := [name for name in carries if name not in found]) and awaited:
@@ -70,7 +60,8 @@ def _left_by(run: Run, carries: Carries, names: Sequence[str], awaited: bool) ->
     return {name: run.action[name] for name in unknown} | action_at(found, 0)
 
 
-def _read_given(carries: Carries, given: Any) -> Columns:
+def read_carried(carries: Carries, given: Any) -> Columns:
+    """Check the values that a user gives for some carried inputs, and return them as columns."""
     if given is None:
         return {}
     if not isinstance(given, Mapping) or not set(given) <= set(carries):
@@ -96,11 +87,26 @@ def rolled(state: State, carries: Carries, runs: Runs) -> list[Run]:
             values = carried_in(state, carries)
         else:
             awaited = not (last.outcome or isinstance(last, FailedRun))
-            values = _left_by(last, carries, schema.outcome_names, awaited)
+            values = left_by(last, carries, schema.outcome_names, awaited)
         action = action_at(schema.check_actions(stack([{**run.action, **values}])), 0)
         found.append(replace(run, action=action))
+        if known is None and last is None and run.outcome:
+            _warn_of_twin(state, found[-1], carries)
         last = found[-1] if known is None else last
     return found
+
+
+def _warn_of_twin(state: State, run: Run, carries: Carries) -> None:
+    """A run like the one that was just retracted may be its correction, or the next."""
+    for last in course_of(state)[-1:]:
+        same = all(
+            np.array_equal(last.action[x], y) for x, y in run.action.items() if x not in carries
+        )
+        if same and last in state.withdrawn:
+            warn(
+                f"This counts as a new run, which follows the retracted {last.run_id}. If it is "
+                f"that run's correction, undo(), and tell it with run_id={last.run_id!r}."
+            )
 
 
 def ordering_in(state: State, name: str | None) -> Ordering | None:
@@ -112,52 +118,3 @@ def ordering_in(state: State, name: str | None) -> Ordering | None:
     return ordering.beyond(
         [x.action for x in state.paid if not (isinstance(x, FailedRun) and x.retry)]
     )
-
-
-def retraced(
-    before: State, after: State, carries: Carries, ordered: str | None, given: Runs
-) -> State:
-    """Return the state after a change, with its course brought up to date; or refuse the change."""
-    if not carries and ordered is None:
-        return after
-    old = course_of(before)
-    course = course_of(replace(after, course=tuple(run.run_id for run in old)), given)
-    changed = set(course) - set(old)
-    if ordering := ordering_in(after, ordered):
-        counted = {*after.belief.history, *after.pending}
-        _check_rising(ordering, [run for run in course if run in counted], changed)
-    for run in changed if carries else ():
-        _read_given(carries, {name: run.action[name] for name in carries})
-    if carries and course and course[-1] in changed:
-        last, names = course[-1], after.belief.problem.schema.outcome_names
-        stuck = carries.keys() - after_run(carries, last, names).keys()
-        if stuck and last not in after.pending:
-            warn(
-                f"The last run gave no outcome to carry {listed(sorted(stuck))} from, so it stays "
-                "as it was. If it has changed, give it as ask(carried={...})."
-            )
-    kept = {run.run_id for run in course}
-    if (
-        carries
-        and len(course) < len(old)
-        and course
-        and any(x.run_id not in kept and y.run_id in kept for x, y in itertools.pairwise(old))
-    ):
-        warn(
-            f"Later runs were recorded with the {listed(carries)} that would follow this one. If "
-            "that no longer holds, cancel them too, or give the state as ask(carried={...})."
-        )
-    return replace(after, course=tuple(run.run_id for run in course))
-
-
-def _check_rising(ordering: Ordering, runs: Runs, changed: set[Run]) -> None:
-    for earlier, later in itertools.pairwise(runs):
-        if changed & {earlier, later} and ordering.rank(later.action) <= ordering.rank(
-            earlier.action
-        ):
-            name = ordering.name
-            raise ActionError(
-                f"{name!r} must rise from each run to the next, but {later.action[name]!r} follows "
-                f"{earlier.action[name]!r}. Nothing was changed. Give runs in their order. If "
-                "results come back out of order, commit() their plans first."
-            )

@@ -30,7 +30,7 @@ class PlannedRuns:
     """A plan's runs as they were planned, and the copies of its actions that it handed out."""
 
     def __init__(self, runs: Runs, labels: Sequence[Any], known: Mapping[str, Run]):
-        self.runs, self.labels, self._known = runs, labels, known
+        self.runs, self.labels, self.known = runs, labels, known
         self._given: list[Action | pd.DataFrame] = []
 
     def action(self) -> dict[str, Any]:
@@ -108,7 +108,7 @@ class PlannedRuns:
 
     def _told_since(self, told: Runs) -> set[tuple[str, ...]]:
         """Return the actions that have become runs since the plan was made."""
-        before = {run.run_id: run.content for run in self._known.values()}
+        before = {run.run_id: run.content for run in self.known.values()}
         return {self._as_text(x.action) for x in told if before.get(x.run_id) != x.content}
 
     def _as_text(self, action: Mapping[str, Any]) -> tuple[str, ...]:

@@ -8,13 +8,15 @@ call them take one, and only pass it on.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from pymc_infoplan.core.rows import Rows, check_single_use
-from pymc_infoplan.core.runs import Columns, Run, Runs, action_at, history_table
+from pymc_infoplan.core.runs import Columns, Run, Runs, action_at, history_table, stack, take
 from pymc_infoplan.design.ahead import planning
 from pymc_infoplan.design.ahead.branches import Outline
 from pymc_infoplan.design.batches import choose, read_method
@@ -25,12 +27,12 @@ from pymc_infoplan.design.failures import Failures
 from pymc_infoplan.design.forecast import Forecast
 from pymc_infoplan.design.rules import Picks, Rules
 from pymc_infoplan.design.tables import Table
-from pymc_infoplan.errors import OptionError, listed, warn
+from pymc_infoplan.errors import ActionError, OptionError, listed, warn
 from pymc_infoplan.goals.aim import Aim, Names, default_cost, goal_for, shown_by
 from pymc_infoplan.goals.goal import Goal
 from pymc_infoplan.posterior.belief import Belief
 from pymc_infoplan.problem import Problem
-from pymc_infoplan.study import course, options
+from pymc_infoplan.study import course, options, retracing
 from pymc_infoplan.study.offer import Offer, carries_of, holding, in_state, with_carries
 from pymc_infoplan.study.options import Specification
 from pymc_infoplan.study.state import Purpose, State
@@ -163,10 +165,21 @@ class Study:
         used = in_state((*self.belief.history, *state.pending), now)
         return Offer(candidates, carries, now, used, failures)
 
+    def carried(self) -> dict[str, Any]:
+        """Return the present values of the carried inputs, as an action shows them."""
+        now = course.carried_in(self.state, self.spec.carries)
+        if not now or all(np.asarray(value).dtype.kind == "f" for value in now.values()):
+            return now
+        with suppress(ActionError):  # a state from which nothing can follow is still shown
+            action = take(self.example, slice(1)) | stack([now])
+            action = self.problem.schema.check_actions(action)
+            now = action_at({name: action[name] for name in now}, 0)
+        return now
+
     def retraced(self, before: State, given: Runs) -> "Study":
         """Return the study with its course brought up to date after a change, or refuse that."""
         spec = self.spec
-        state = course.retraced(before, self.state, spec.carries, spec.ordered, given)
+        state = retracing.retraced(before, self.state, spec.carries, spec.ordered, given)
         return self if state is self.state else replace(self, state=state)
 
     def ahead(self, picks: Picks) -> "Study":

@@ -178,3 +178,15 @@ def test_new_groups_add_to_what_well_measured_ones_taught_about_the_spread():
     now = special.softmax(-(tau**2) / 2 - 5 * np.log(variance) - y @ y / variance / 2)
     exact = table_mi(stats.chi2.pdf(squares, 10, scale=variance) * 0.02, now)
     assert plan.mi == pytest.approx(exact, rel=0.2)
+
+
+def test_runs_that_must_find_their_own_means_teach_nothing_about_the_noise():
+    with pm.Model() as model:
+        level = pm.Normal("level", 0, 100, shape=3)[pm.Data("specimen", np.zeros(0, int))]
+        pm.Normal("y", level, pm.LogNormal("sd", 0, 1), observed=np.zeros(0))
+    study = planner(model, {"specimen": [0, 1, 2]}, target="sd", draws=250)
+    with pytest.warns(ip.InfoplanWarning, match="differs from the particles by (9.|100)%"):
+        study.evaluate({"specimen": [0, 1, 2]}, method="gaussian")
+    assert study.evaluate({"specimen": [0] * 40}, method="gaussian").mi == pytest.approx(
+        2.2, abs=0.1
+    )

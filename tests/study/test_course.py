@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -112,11 +113,53 @@ def test_undo_restores_the_state_and_retract_leaves_it(machine):
 
 
 def test_a_correction_takes_the_place_of_the_retracted_run(walker):
-    walker.tell(pd.DataFrame({"step": [0.5, 0.5, -1.0], "y": [9.0, 0.1, 0.2]}).assign(y=0.1))
+    walker.tell(pd.DataFrame({"step": [0.5, 0.5, 0.5], "y": 0.1}))
     assert walker.history["at"].tolist() == [0.7, 1.2, 1.7]
     row = walker.retract(walker.history["run_id"][0])
     walker.tell(row.drop(columns="run_id").assign(y=0.3))
-    assert walker.carried == {"at": pytest.approx(0.7)}
+    assert walker.carried == {"at": pytest.approx(2.2)}
+
+
+def test_a_run_that_could_come_next_is_no_correction(walker):
+    for step in (0.5, 0.5, -1.0):
+        walker.tell({"step": step}, 0.1)
+    walker.retract(walker.history["run_id"][0])
+    walker.tell(walker.ask({"step": [0.5]}), 0.1)
+    assert walker.carried == {"at": pytest.approx(1.2)}
+    walker.retract(run_id := walker.history["run_id"].iloc[-1])
+    with pytest.warns(ip.InfoplanWarning, match=f"counts as a new run.*{run_id}"):
+        walker.copy().tell({"step": 0.5}, 0.2)
+    walker.tell({"step": 0.5}, 0.2, run_id=run_id)
+    assert walker.carried == {"at": pytest.approx(1.2)}
+
+
+def test_a_departure_from_the_plan_reaches_the_later_states(walker):
+    stale = walker.ask()
+    walker.commit(walker.evaluate({"step": [0.5, 0.5, 0.5]}))
+    first, second, _ = walker.pending["run_id"]
+    other = walker.copy()
+    walker.tell({"step": 0.1}, 0.0, run_id=first)
+    assert [*walker.pending["at"], walker.carried["at"]] == pytest.approx([0.8, 1.3, 1.8])
+    other.tell({"step": 0.5}, 0.0, run_id=second)
+    with pytest.warns(ip.InfoplanWarning, match=f"{second}.* no longer follows"):
+        other.tell({"step": 0.1}, 0.0, run_id=first)
+    with pytest.raises(ip.ActionError, match="moved on"):
+        walker.tell(stale, 0.0)
+
+
+def test_a_state_that_only_noise_moves():
+    with pm.Model() as model:
+        x = pm.Data("x", np.zeros(0))
+        mean = pm.Normal("rho", 0, 0.5) * x + pm.Data("u", np.zeros(0))
+        pm.Normal("y", mean, observed=np.zeros(0))
+    ahead = planner(model, {"u": [0.0], "x": ip.Carry(0.0, "y")}, horizon=4).ask().ahead
+    rng, x, squares = np.random.default_rng(0), 0, 0
+    rho = rng.normal(0, 0.5, 50_000)
+    for _ in range(3):
+        x = rng.normal(rho * x)
+        squares = squares + x**2
+    exact, (mi, se) = np.log1p(squares / 4).mean() / 2, ahead[["mi", "se"]].iloc[-1]
+    assert abs(mi - exact) < 2.5 * se < exact
 
 
 def test_another_state_can_be_told_and_asked_for(walker):
@@ -133,8 +176,9 @@ def test_pending_failed_and_cancelled_runs(walker):
     end = 0.7 + plan.actions["step"].sum()
     assert walker.ask().action["at"] == pytest.approx(end)
     first, second = walker.pending["run_id"]
-    with pytest.warns(ip.InfoplanWarning, match="Later runs"):
-        walker.copy().cancel(first)
+    other = walker.copy()
+    other.cancel(first)
+    assert other.pending["at"].tolist() == [0.7]
     walker.tell({"step": plan.actions["step"].iloc[1]}, 0.0, run_id=second)
     walker.fail(first, retry=True)
     assert walker.carried["at"] == pytest.approx(end)
@@ -212,6 +256,17 @@ def test_a_sheet_holds_the_state(machine, tmp_path):
     machine.tell(tmp_path / "runs.csv")
     assert machine.history["state"][1].tolist() == [0.5, 1]
     assert machine.carried["state"].tolist() == [1, 0.9]
+    (tmp_path / "log.csv").write_text("u,next[0],next[1]\n0,0.9,-0.2\n0,0.4,-1.0\n")
+    machine.tell(tmp_path / "log.csv")
+    assert np.stack(machine.history["state"][2:]).tolist() == [[1, 0.9], [0.9, -0.2]]
+
+
+def test_a_study_from_an_earlier_release_goes_on(plant):
+    """Two runs were told, and the second retracted. The file must never be written again."""
+    path = Path(__file__).parent / "saved" / "format2-carry.nc"
+    study = ip.Planner.load(path, plant, autosave=False)
+    ahead = study.ask().ahead
+    assert (len(study.history), len(ahead), ahead["state"][1].tolist()) == (1, 6, [1.2, 1.4])
 
 
 def test_rehearsal(walker):

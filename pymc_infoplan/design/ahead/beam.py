@@ -11,7 +11,7 @@ Where no more sequences exist than the beam is wide, all are tried.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -56,7 +56,9 @@ class Sequences:
     def valued(self, valuer: Valuer) -> Totals:
         """Return the totals (W, steps) after each step, as means over the paths."""
         found = valuer.along([step.actions for step in self.steps])
-        return found.mapped(lambda x: x.reshape(len(self.scores), -1, x.shape[1]).mean(axis=1))
+        each = found.mapped(lambda x: x.reshape(len(self.scores), -1, x.shape[1]))
+        means, paths = each.mapped(lambda x: x.mean(axis=1)), each.score.shape[1]
+        return replace(means, se=np.hypot(means.se, each.score.std(axis=1) / np.sqrt(paths)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,6 +161,16 @@ class Beam:
             chosen = {x: c for x, c in children.table.columns.items() if x not in carried}
             where = features(chosen)[children.which[parents, places]]
             leaders = np.arange(self.width // 4 + 1)
+            if now.steps and not carried:
+                # What later steps can add depends on the earlier ones too.
+                earlier = {
+                    x: np.concatenate([y.first_paths()[x] for y in now.steps]) for x in chosen
+                }
+                points = features(earlier)
+                centres = points.reshape(len(now.steps), len(now.scores), points.shape[1]).mean(
+                    axis=0
+                )
+                where = np.c_[where, centres[parents]]
             if carried:
                 where = np.c_[where, features(carried)[parents * self.paths.count]]
                 leaders = _on_the_hull(where, merits[order], self.width)

@@ -13,7 +13,7 @@ from pymc_infoplan.design import batches
 from pymc_infoplan.design.ahead import first_step
 from pymc_infoplan.design.ahead.beam import Sequences
 from pymc_infoplan.design.ahead.branches import Branches, Outline, Step
-from pymc_infoplan.design.ahead.paths import Paths
+from pymc_infoplan.design.ahead.paths import DRAWS, Paths
 from pymc_infoplan.design.ahead.search import Effort, Found, Search
 from pymc_infoplan.design.ahead.valuers import Fantasised, Linearised, Reweighted, Totals, Valuer
 from pymc_infoplan.design.approximation import relative_gap
@@ -159,6 +159,8 @@ class LookAhead:
         return self.request.goal.all_latents and self.request.belief.problem.memoryless
 
     def _on_particles(self) -> Effort:
+        if self.paths.need_outcomes and self.paths.count == 1:
+            self.paths.count = 8 if self._can_reweight else 4  # nothing shows that noise is slight
         request, paths = self.request, self.paths.count
         if not self._can_reweight:
             width = 16 if self.search.subtracts else 6
@@ -181,15 +183,23 @@ class LookAhead:
             approximation = approximation_for(request, some, length(some))
             fine = approximation.many.some(slice(128))
         gains = fine.each(fine.rows(some))
+        noise = 0.0
+        if self.paths.need_outcomes and self.paths.count == 1:
+            rough = Linearised.of(fine.some(slice(4)))
+            if (noise := self.paths.share_of_noise(rough, some, self.search.horizon)) > DOUBTFUL:
+                self.paths.count, noise = DRAWS, 0.0
         best, totals = self._searched(self._linearised(fine, gains), fixed)
         if request.goal.all_latents:
             gap, doubt = self._on_first_steps(best, totals, fine)
-            totals = replace(totals, se=np.hypot(totals.se, doubt * totals.mi))
+            totals = replace(totals, se=np.hypot(totals.se, np.hypot(doubt, noise) * totals.mi))
         else:
             verdict = approximation.judged(best.picks())
             (mi, se), gap = verdict.particles or (verdict.mi, verdict.se), verdict.gap
-            shares = totals.mi / max(totals.mi[0, -1], 1e-300)
-            totals = replace(totals, mi=mi * shares, se=se * shares)
+            if self.paths.count == 1:  # otherwise the verdict is on the first path alone
+                shares = totals.mi / max(totals.mi[0, -1], 1e-300)
+                totals = replace(totals, mi=mi * shares, se=se * shares)
+            doubt = np.hypot(noise, gap * (self.paths.count > 1))
+            totals = replace(totals, se=np.hypot(totals.se, doubt * totals.mi))
         # Slopes are blind to an action that teaches by a step, or by which mode is right.
         found = singles.estimate.take(rows)
         overlooked = np.max(found.mi - gains.mean(axis=0) - 3 * found.se - 0.01)
