@@ -32,6 +32,7 @@ def latents():
     return Latents(model)
 
 
+@python_only()
 def as_pymc_point(latents, row):
     start = latents.model.initial_point()
     names = {rv.name: latents.model.rvs_to_values[rv].name for rv in latents.model.free_RVs}
