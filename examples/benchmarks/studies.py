@@ -73,7 +73,7 @@ def rig_model():
 
 
 def kills(path, count, rng, options):
-    """Fork a process that changes a study in a loop, kill it, and look at what it left."""
+    """Fork a process that changes a study, kill it in a save, and look at what it left."""
 
     def change(planner, i):
         if i % 3 == 0:
@@ -96,6 +96,7 @@ def kills(path, count, rng, options):
         change(other, i)
         expected.append(summary(other))
     seconds = time.perf_counter() - started + CHANGES * timed(planner.save, path)[1]
+    draft = path.with_name(f".{path.name}.tmp")
     lost = returned = drafts = 0
     for _ in range(count):
         start, (reader, writer) = path.read_bytes(), os.pipe()
@@ -108,15 +109,19 @@ def kills(path, count, rng, options):
             finally:
                 os._exit(1)
         os.close(writer)
-        time.sleep(rng.uniform(0, seconds))
+        time.sleep(rng.uniform(0, seconds / 2))
+        deadline = time.perf_counter() + seconds
+        while not draft.exists() and time.perf_counter() < deadline:
+            time.sleep(1e-4)
         os.kill(child, signal.SIGKILL)
         assert os.WIFSIGNALED(os.waitpid(child, 0)[1]), "The child failed on its own."
         with os.fdopen(reader, "rb") as pipe:
             told = len(pipe.read())
-        drafts += bool(list(path.parent.glob("*.tmp")))
+        drafts += draft.exists()
         found = summary(ip.Planner.load(path, rig_model()))
         lost, returned = lost + (found not in expected[told : told + 2]), returned + told
         path.write_bytes(start)
+        draft.unlink(missing_ok=True)
     print(f"{count} kills: all opened; {lost} lost a change; {returned} changes had returned")
     print(f"  {drafts} were killed with the temporary file half written or not yet renamed")
 
