@@ -157,6 +157,10 @@ class Plan:
     def _expected_sd(self) -> pd.Series:
         return self._forecast.expected_sd()
 
+    @cached_property
+    def _p_best(self) -> np.ndarray:
+        return self._choice.p_best()
+
     @property
     def candidates(self) -> pd.DataFrame:
         """The candidates that were scored; for a `Box`, the points that were tried."""
@@ -180,7 +184,7 @@ class Plan:
         """
         choice, estimate = self._choice, self._choice.estimate
         columns = {"mi": estimate.mi, "se": estimate.se, "saturated": estimate.saturated}
-        columns |= {"utility": choice.utility, "p_best": choice.p_best}
+        columns |= {"utility": choice.utility, "p_best": self._p_best}
         if isinstance(estimate, Valuation):
             net = np.where(choice.utility > -np.inf, estimate.value - choice.costs, -np.inf)
             columns |= {"se": estimate.mi_se, "utility": net}
@@ -367,8 +371,8 @@ def best_rate(plan: Plan) -> float:
 
     Under a decision it is nats for each run, whatever its cost.
     """
-    scores, deciding = plan.scores, plan._valuation is not None
-    rates = scores.loc[scores["utility"] > -np.inf, "mi" if deciding else "utility"].to_numpy()
+    choice, deciding = plan._choice, plan._valuation is not None
+    rates = (choice.estimate.mi if deciding else choice.utility)[choice.utility > -np.inf]
     if plan._ahead is not None:
         later = plan._ahead.totals
         spent = np.arange(1, len(later["mi"]) + 1) if deciding else later["cost"]

@@ -118,7 +118,7 @@ class Planner:
         action.
     target
         What to learn about: names of variables or Deterministics, or elements such as
-        ``"effect[north]"``; or `Predictions`. Default: all latents.
+        ``"effect[north]"``; or `Predictions`, or a `Decision`. Default: all latents.
     discrepancy
         True, or a `Discrepancy` with its settings, if the model is only roughly right. A smooth
         unknown function of the action is then added to the outcome's location.
@@ -140,7 +140,7 @@ class Planner:
         `PooledEstimator` (the default) or `NestedEstimator`.
     cost
         An array over the candidates, or ``f(candidates, planner)``. Information per unit cost is
-        maximised.
+        maximised; for a `Decision`, value less cost.
     allowed
         A boolean mask over the candidates, or ``f(candidates, planner)``.
     repeat

@@ -5,7 +5,9 @@ within four standard errors of the leader. The covariance of the scores takes 51
 and is kept only for the best, among which `p_best` is shared.
 """
 
+from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 
 import numpy as np
 
@@ -51,11 +53,8 @@ class Race:
             self.utility[free] = ranking_of(self.estimate.take(free), costs[free])
 
     @property
-    def p_best(self) -> np.ndarray:
-        chances, rivals = np.zeros(len(self.costs)), self._rivals
-        everyone = np.arange(len(rivals))
-        chances[rivals] = p_best_of(self._joint[0], self.costs[rivals], everyone, self.highest)
-        return chances
+    def p_best(self) -> Callable[[], np.ndarray]:
+        return partial(_chances, self._joint[0], self.costs, self._rivals, self.highest)
 
     def _score(self, index: np.ndarray, rough: bool) -> None:
         score = self.scores.roughly if rough else self.scores.score
@@ -92,6 +91,13 @@ class Race:
         margin = 4 * self.estimate.se * slope
         close = np.flatnonzero(waiting & (hope + margin >= utility[best] - margin[best]))
         return np.sort(close[np.lexsort([-self.utility[close], -hope[close]])[:count]])
+
+
+def _chances(joint: Estimate, costs: np.ndarray, rivals: np.ndarray, highest: float) -> np.ndarray:
+    """Return each candidate's chance of being the best, given the estimate of the `rivals`."""
+    chances = np.zeros(len(costs))
+    chances[rivals] = p_best_of(joint, costs[rivals], np.arange(len(rivals)), highest)
+    return chances
 
 
 def _blank(kind: type[Estimate], count: int) -> Estimate:

@@ -9,6 +9,7 @@ numbers, so differences between candidates are more precise than the scores them
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,8 @@ class Choice:
     costs: np.ndarray
     utility: np.ndarray
     """What `ranking_of` gives; -inf where a candidate may not be chosen."""
-    p_best: np.ndarray
+    p_best: Callable[[], np.ndarray]
+    """Gives each candidate's chance of being the best, which few plans are asked for."""
     index: int
     explored: bool = False
 
@@ -90,7 +92,7 @@ def _final(
         excess = ranking_of(rough, costs).max() - utility[best]
         lowered = np.minimum(utility - excess, np.nextafter(utility[best], -np.inf))
         utility = np.where(np.isin(np.arange(len(costs)), rivals), utility, lowered)
-    p_best = p_best_of(estimate, costs, rivals, costs.max())
+    p_best = partial(p_best_of, estimate, costs, rivals, costs.max())
     return Choice(table, estimate, costs, utility, p_best, best)
 
 

@@ -98,4 +98,5 @@ def _with_first(tried: Choice, other: Choice, cost: float) -> Choice:
     )
     table, costs = Table(columns, pd.RangeIndex(len(tried.costs) + 1)), np.append(tried.costs, cost)
     utility = np.append(tried.utility, ranking_of(estimate, costs)[-1])
-    return Choice(table, estimate, costs, utility, np.append(tried.p_best, 0.0), len(tried.costs))
+    p_best = np.append(tried.p_best(), 0.0).copy
+    return Choice(table, estimate, costs, utility, p_best, len(tried.costs))
