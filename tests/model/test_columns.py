@@ -97,7 +97,7 @@ def model_of(values, y=DATA.y):
 def made_for(model, data, new):
     """Return the Deterministic "made" once new rows are set in the rewritten model."""
     model = unpickled(pickled(model))
-    lift_columns(model, data, list(new))
+    lift_columns(model, data, {name: np.asarray(new[name]) for name in new})
     for name, x in data_inputs(model).items():
         spec = read_input(model, name, x, model.basic_RVs)
         x.set_value(spec.encode(new[name].to_numpy()).astype(x.dtype))
@@ -193,6 +193,39 @@ def test_what_the_table_does_not_settle_is_refused(case):
 def test_bad_actions_and_options_are_named(values, actions, options, message):
     with pytest.raises(ip.InfoplanError, match=message):
         planner(model_of(values), actions, **{"data": DATA, **options})
+
+
+PAIRS = pd.DataFrame({"a": np.resize([0, 1, 0], N), "b": np.resize([0, 0, 1], N)})
+PILOT = pd.DataFrame({"a": np.r_[DATA.dose[6:], [5.0] * 6], "b": ["old"] * (N - 6) + ["new"] * 6})
+SIGNS = pd.DataFrame({"a": np.resize([-1.0, 1.0], N), "b": DATA.dose})
+
+
+@pytest.mark.parametrize(
+    ("data", "terms", "seen", "unseen"),
+    [
+        (PAIRS, lambda t: [t.a, t.b, t.a * t.b], (0, 1), (1, 1)),
+        (PILOT, lambda t: [t.a, t.a * (t.b == "new")], (5.0, "new"), (16.0, "new")),
+        (SIGNS, lambda t: [t.a, t.b, t.a**2], (1.0, 3.0), (0.0, 3.0)),
+    ],
+)
+def test_a_term_that_no_row_has_varied_is_refused_where_it_would_matter(data, terms, seen, unseen):
+    def lift(action):
+        with pm.Model() as model:
+            mean = sum(pm.Normal(f"c{i}") * x.to_numpy() for i, x in enumerate(terms(data)))
+            pm.Normal("y", mean, observed=DATA.y)
+        lift_columns(model, data, {x: np.array([y]) for x, y in zip("ab", action, strict=True)})
+        return set(data_inputs(model))
+
+    assert lift(seen) == {"a", "b"}
+    with pytest.raises(ip.ModelError, match="agree on the rows of data, but not at the candidate"):
+        lift(unseen)
+
+
+def test_a_table_in_another_order_is_refused():
+    data = SIGNS.assign(gain=DATA.dose)
+    model = model_of(data.a[::-1].to_numpy(), np.log(data.gain[::-1].to_numpy()))
+    with pytest.raises(ip.ModelError, match="in another order than the column"):
+        planner(model, {"a": [1.0]}, data=data)
 
 
 def test_an_outcome_on_another_scale_than_its_column_is_warned_of():

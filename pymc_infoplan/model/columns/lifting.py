@@ -4,6 +4,7 @@ Each array that was made from the table is replaced by the same steps on those i
 has the same density, and is wrapped as any model with `pm.Data` is.
 """
 
+import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,9 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.shape import Shape
 
 from pymc_infoplan.core.matches import Match
+from pymc_infoplan.core.runs import Columns
 from pymc_infoplan.errors import ModelError, is_number, listed, warn
+from pymc_infoplan.model.columns.aliases import check_aliases
 from pymc_infoplan.model.columns.matching import Array, explain, usable_columns
 from pymc_infoplan.model.columns.steps import Rank, Series, Step, is_same
 from pymc_infoplan.model.experiment.inputs import (
@@ -33,11 +36,11 @@ from pymc_infoplan.model.graph.snapshot import forget, replace_in_place
 
 
 def lift_columns(
-    model: pm.Model, table: pd.DataFrame, actions: Collection[str], outcomes: Collection[str] = ()
+    model: pm.Model, table: pd.DataFrame, actions: Columns, outcomes: Collection[str] = ()
 ) -> None:
     """Make inputs of the table's columns, wherever the model has them built in.
 
-    `actions` are the inputs that the user sets, and `outcomes` those that are named, if any are.
+    `actions` are some candidates, and `outcomes` those that are named, if any are.
     """
     columns = usable_columns(table)
     if unusable := [x for x in actions if x in table and x not in columns]:
@@ -46,7 +49,9 @@ def lift_columns(
             "Give the table as the model got it, with one number or label in each cell."
         )
     arrays = dict(_arrays(model, len(table), set(actions) - set(columns), outcomes))
+    _check_order(model, columns)
     explain(list(arrays.values()), columns, actions)
+    check_aliases(list(arrays.values()), columns, actions)
     found = {x: array for x, array in arrays.items() if array.is_explained}
     inputs = _Inputs(model, columns, list(found.values()))
     new = {x: inputs.expression(array) for x, array in found.items()}
@@ -54,6 +59,26 @@ def lift_columns(
     observed = [model.rvs_to_values[rv] for rv in model.observed_RVs]
     forget(model, [x for x in new if x in model.data_vars and not depends(observed, [x])])
     _check_outcomes(model, columns)
+
+
+def _check_order(model: pm.Model, columns: Mapping[str, Series]) -> None:
+    """In a balanced design, a table in another order would explain each array, and wrongly."""
+    for rv in model.observed_RVs:
+        values = constant_value(model.rvs_to_values[rv]).astype(float)
+        near = functools.partial(np.allclose, rtol=1e-6, atol=0)
+        curves = [
+            (x.name, y) for x in columns.values() for _, y in x.curves if y.shape == values.shape
+        ]
+        if any(near(curve, values) for _, curve in curves):
+            continue
+        for name, curve in curves:
+            telling = name == rv.name or len(np.unique(values)) > 2
+            if telling and near(np.sort(curve), np.sort(values)):
+                raise ModelError(
+                    f"The model observes {rv.name!r} in another order than the column {name!r} of "
+                    "data has those values. Give the table with its rows in the model's order, "
+                    "after any sorting."
+                )
 
 
 def _check_outcomes(model: pm.Model, columns: Mapping[str, Series]) -> None:

@@ -109,10 +109,12 @@ def _best(
     steps = [x for x in steps if not any(_is_stored(x, y, columns, actions) for y in chosen)]
     best = [x for x in steps if x.rank == min(y.rank for y in steps)]
     if len(best) > 1 and array.needed:
+        spare = [x for step in best for x in step.columns if x not in actions] or best[-1].columns
+        spare = list(dict.fromkeys(spare))[1 - len(best) :]
         raise ModelError(
             f"{array.described(vector)} is explained equally well by "
             f"{listed(x.text for x in best)}. Take the columns that the model was not built from "
-            f"out of the table, as in data=data.drop(columns={list(best[-1].columns)})."
+            f"out of the table, as in data=data.drop(columns={spare})."
         )
     return best[0] if len(best) == 1 else None
 
