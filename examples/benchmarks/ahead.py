@@ -66,7 +66,7 @@ def linear(count=30):
         print(label, part.groupby("kind").agg(["size", "mean", "min"]).round(3), sep="\n")
 
 
-def cohort(studies=40, samples=100_000):
+def cohort(studies=24, samples=100_000):
     """Three samples from one new subject. Posteriors are judged by reweighting, in NumPy."""
     from examples.benchmarks.recorded import theophylline
 

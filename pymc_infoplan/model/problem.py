@@ -104,9 +104,9 @@ class ModelProblem(Problem):
         self.observations = len(self.own) + sum(values.size for values in data)
         if parts.ignores_data and setup.idata is not None:
             raise OptionError(
-                f"idata is a fit to values of {listed(parts.outcome_names)} that ip.Rows treats as "
-                "not yet measured. If they are all real, pass again=True to ip.Rows; otherwise "
-                "leave idata out."
+                "It cannot be ruled out that idata is a fit to values of "
+                f"{listed(parts.outcome_names)} that ip.Rows treats as not yet measured. If they "
+                "are all real, pass again=True to ip.Rows; otherwise leave idata out."
             )
         self.schema: ModelSchema = ModelSchema(parts, setup)
         self.quantities: ModelQuantities = ModelQuantities(parts, self._density)
@@ -460,7 +460,8 @@ class ModelProblem(Problem):
         if self.setup.rows is not None and not self.memoryless:
             raise OptionError(
                 f"{user} cannot be used with ip.Rows whose rows depend on each other, since a "
-                "row's noise cannot be told from its mean. Let the actions set a pm.Data instead."
+                "row's noise cannot be told from its mean. For a Gaussian process, let the "
+                "actions set a pm.Data instead. A series cannot be forecast here."
             )
 
     def process(self, history: Runs) -> Process | None:

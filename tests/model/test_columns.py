@@ -64,6 +64,7 @@ STEPS = {
     "log": lambda t: np.log(t.dose),
     "log of a narrow range": lambda t: np.log(t.year),
     "log10, standardised": lambda t: z(np.log10(t.dose), np.log10(DATA.dose)),
+    "log, squared": lambda t: np.log10(t.dose) ** 2,
     "log1p": lambda t: np.log1p(t.dose),
     "root": lambda t: np.sqrt(t.dose),
     "inverse": lambda t: 1 / t.dose,

@@ -31,6 +31,7 @@ CURVES: dict[str, Callable[[Any, Any], Any]] = {
     "{}**3": lambda x, lib: x**3,
     "1/{}": lambda x, lib: 1 / x,
     "exp({})": lambda x, lib: lib.exp(x),
+    "log({})**2": lambda x, lib: lib.log(x) ** 2,
 }
 """`lib` is NumPy or `pytensor.tensor`."""
 
