@@ -44,6 +44,12 @@ def read_method(method: Any) -> Method | None:
     return method  # type: ignore[return-value]
 
 
+def refuse_if_forced(method: Method | None, error: NotGaussian) -> None:
+    """Raise if the user asked for an approximation that does not exist."""
+    if method:
+        raise OptionError(f"method='gaussian' cannot be used: {error}. Leave method out.") from None
+
+
 def choose(
     request: Request, candidates: Table | Box, method: Method | None, rng: np.random.Generator
 ) -> Design:
@@ -163,10 +169,7 @@ class Planning:
             picks, scored = by_approximation(approximation)
             design, gap = self._checked(approximation, picks, scored, choosing)
         except NotGaussian as error:
-            if self.method:
-                raise OptionError(
-                    f"method='gaussian' cannot be used: {error}. Leave method out."
-                ) from None
+            refuse_if_forced(self.method, error)
             design, gap = None, 1.0
         if design is None:
             return by_particles()

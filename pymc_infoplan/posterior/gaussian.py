@@ -71,7 +71,7 @@ class Frame:
         if self.size > MAX_LATENTS:
             raise NotGaussian(f"it takes {MAX_LATENTS:,} latents, and there are {self.size:,}")
         count = min(particles.draws, -(-max(most, 8 * self.size) // particles.chains))
-        points = rng.permutation(particles.resampled(rng, count).reshape(-1, self.size))
+        points = particles.shuffled(rng, count * particles.chains)
         count = len(np.unique(points[:, 0]))
         if count < 2 * self.size + 8 or not np.ptp(points, axis=0).all():
             raise NotGaussian(f"{count} distinct particles are too few for {self.size} latents")

@@ -107,6 +107,11 @@ class Particles:
         within = np.exp(self.log_weights).reshape(self.chains, len(masses), -1)
         return np.asarray((masses[:, None] * within).reshape(self.chains, -1))
 
+    def shuffled(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Return `count` equally weighted points (count, D) from all chains, in random order."""
+        points = self.resampled(rng, -(-count // self.chains))
+        return rng.permutation(points.reshape(-1, points.shape[2]))[:count]
+
     def resampled(self, rng: np.random.Generator, count: int | None = None) -> np.ndarray:
         """Return equally weighted points, (C, count, D). Copies are neighbours."""
         chains = self.points.reshape(self.chains, -1, self.points.shape[2])

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from pymc_infoplan.core.runs import Columns, take
+from pymc_infoplan.core.runs import Columns, length, take
 from pymc_infoplan.design.ahead.branches import Branches, Children, Step, features
 from pymc_infoplan.design.ahead.paths import Paths
 from pymc_infoplan.design.ahead.valuers import Totals, Valuer
@@ -50,8 +50,9 @@ class Sequences:
     def worth(self) -> np.ndarray:
         return np.asarray(self.scores[:, -1] + EARLY * self.scores.mean(axis=1))
 
-    def picks(self, sequence: int = 0) -> list[Pick]:
-        return [step.pick(sequence) for step in self.steps]
+    def picks(self) -> list[Pick]:
+        """Return the first sequence."""
+        return [step.pick(0) for step in self.steps]
 
     def valued(self, valuer: Valuer) -> Totals:
         """Return the totals (W, steps) after each step, as means over the paths."""
@@ -79,8 +80,7 @@ class Beam:
         `first` is the only first step, if that is not to be chosen.
         """
         paths, valuer, now = self.paths.count, self.valuer, Sequences([], np.zeros((1, 0)))
-        present = take(self.branches.singles.table.columns, slice(1))
-        carried = repeated({name: present[name] for name in self.paths.carries}, paths)
+        carried = repeated(self.branches.present, paths)
         entries, alive = np.zeros(paths, dtype=int), np.ones(1, dtype=bool)
         for depth in range(horizon):
             children = self._children(now, take(carried, slice(None, None, paths)), first)
@@ -126,7 +126,7 @@ class Beam:
     def _following(self, actions: Columns, depth: int) -> tuple[Columns, np.ndarray]:
         """Return the next states, and which sequences have a usable one on every path."""
         if not (carried := self.paths.following(actions, depth)):
-            return {}, np.ones(len(next(iter(actions.values()))), dtype=bool)
+            return {}, np.ones(length(actions), dtype=bool)
         good = finite_rows(carried)
         for name, values in carried.items():
             usable = good.reshape(-1, *(1,) * (values.ndim - 1))

@@ -52,9 +52,9 @@ class Step:
     costs: np.ndarray
 
     @classmethod
-    def of(cls, pick: Pick, paths: int) -> "Step":
-        """Return one sequence's step, which is the same on every path."""
-        labels, actions = np.fromiter([pick.label], object), repeated(stack([pick.action]), paths)
+    def of(cls, pick: Pick) -> "Step":
+        """Return one sequence's step, on one path."""
+        labels, actions = np.fromiter([pick.label], object), stack([pick.action])
         return cls(actions, np.array([pick.index]), labels, np.array([pick.cost]))
 
     def rows(self, index: np.ndarray) -> np.ndarray:
@@ -119,7 +119,7 @@ class Branches:
         self.rules, self.candidates, self.outline = rules, candidates, outline
         self.singles, self.rng = singles, rng
         self.one_by_one = bool(rules.see_picks or rules.quotas or outline.candidates_after)
-        self._present = {name: singles.table.columns[name][:1] for name in outline.carries}
+        self.present = {name: singles.table.columns[name][:1] for name in outline.carries}
         self._leaders = np.argsort(-singles.utility, kind="stable")
         self._guide: tuple[Picks, float] | None = None
         self._spread: dict[int, np.ndarray] = {}
@@ -132,14 +132,13 @@ class Branches:
 
     def of(self, steps: Sequence[Step], carried: Columns, most: int) -> Children:
         """Return the children of sequences, whose first paths are in the states `carried`."""
-        count = len(steps[0].costs) if steps else 1
+        pool = self._pool(self.candidates, len(steps), most, ())
         if not self.one_by_one:
-            pool = self._pool(self.candidates, len(steps), most, ())
             return self._chosen(pool, *self._terms(pool, steps, self.rules.first), most)
-        parts, pool = list[Children](), self._pool(self.candidates, len(steps), most, ())
-        for sequence in range(count):
+        parts, later = list[Children](), self.outline.candidates_after
+        for sequence in range(len(steps[0].costs) if steps else 1):
             own = [step.take(np.array([sequence])) for step in steps]
-            picks, later = [step.pick(0) for step in own], self.outline.candidates_after
+            picks = [step.pick(0) for step in own]
             candidates = later(picks) if later and picks else self.candidates
             if picks and (later or isinstance(candidates, Box)):
                 pool = self._pool(candidates, len(steps), most, picks)
@@ -176,7 +175,7 @@ class Branches:
         return pd.unique(np.concatenate(orders))
 
     def _points(self, box: Ranges, depth: int, count: int, picks: Picks) -> np.ndarray:
-        """Return about `count` points of the cube, or at the first step more."""
+        """Return about `count` points of the cube; twice as many if `picks` has a last step."""
         rng, size = self.rng, box.dimensions
 
         def located(actions: Sequence[dict]) -> np.ndarray:
@@ -196,7 +195,7 @@ class Branches:
         if 2**size <= max(len(corners), 4):
             corners = np.array(list(itertools.product((0.0, 1.0), repeat=size)))
         # What is best now may also be best later, unless the state has moved on.
-        leaders = self._leaders[: count // 8 + 1 if not (depth and self._present) else 0]
+        leaders = self._leaders[: count // 8 + 1 if not (depth and self.present) else 0]
         known = located([action_at(self.singles.table.columns, i) for i in leaders])
         if len(last := located([pick.action for pick in picks[-1:]])):
             # A rule may keep each step close to the one before.
@@ -217,11 +216,11 @@ class Branches:
         """Return which of a pool's rows each sequence may take, (W, P), and their costs (P,)."""
         (table, order), rules = pool, self.rules
         seen = replace(table, columns=table.columns | (state or {}))
-        now = table.columns | repeated(self._present, len(table.labels))
+        now = table.columns | repeated(self.present, len(table.labels))
         free = replace(constraints, failures=Failures()).mask(seen) & rules.first.failures.spare(
             now
         )
-        chosen = {x: column for x, column in now.items() if x not in self._present}
+        chosen = {x: column for x, column in now.items() if x not in self.present}
         earlier = [step.first_paths() for step in steps]
         if not constraints.repeat:
             free &= unused(now, [run.action for run in rules.used])

@@ -27,9 +27,8 @@ class Paths:
         first = take(example, slice(1))
         self.need_outcomes = len(following(carries, first, {}, self.names)) < len(carries)
         if self.need_outcomes:
-            rng, particles = np.random.default_rng(seed), belief.particles
-            points = particles.resampled(rng, -(-DRAWS // particles.chains))
-            self.points = rng.permutation(points.reshape(-1, points.shape[2]))[:DRAWS]
+            rng = np.random.default_rng(seed)
+            self.points = belief.particles.shuffled(rng, DRAWS)
             run = belief.outcome_at(self.points, action_at(first, 0), rng)
             self.count = DRAWS if any(x.dtype.kind != "f" for x in run.outcome.values()) else 1
 

@@ -104,7 +104,7 @@ class LookAhead:
             self.paths,
             max(self._possible(outline), rules.size),
             isinstance(request.goal, ValueOfInformation),
-            Step.of(pick, 1) if pick.explored else None,
+            Step.of(pick) if pick.explored else None,
             request.belief.settings.progressbar,
         )
         linked = outline.carries or outline.candidates_after or rules.first.ordering
@@ -127,10 +127,7 @@ class LookAhead:
             try:
                 found, gap = self._by_approximation(fixed)
             except NotGaussian as error:
-                if method:
-                    raise OptionError(
-                        f"method='gaussian' cannot be used: {error}. Leave method out."
-                    ) from None
+                batches.refuse_if_forced(method, error)
             else:
                 if method and gap > batches.GROSS:
                     warn(
@@ -152,7 +149,7 @@ class LookAhead:
         picks = batches.choose(request, self.candidates, method, self.rng).picks
         if isinstance(self.candidates, Table):
             picks = tuple(sorted(picks, key=lambda pick: -self.singles.utility[pick.index]))
-        return Sequences([Step.of(pick, 1) for pick in picks], np.zeros((1, len(picks))))
+        return Sequences([Step.of(pick) for pick in picks], np.zeros((1, len(picks))))
 
     @property
     def _can_reweight(self) -> bool:

@@ -158,8 +158,7 @@ class Reweighted(Valuer):
     @classmethod
     def of(cls, request: Request, outcomes: int, count: int, seed: int) -> "Reweighted":
         particles, rng = request.belief.particles, np.random.default_rng([request.seed, seed])
-        points = particles.resampled(rng, -(-count // particles.chains))
-        points = np.asfortranarray(rng.permutation(points.reshape(-1, points.shape[2]))[:count])
+        points = np.asfortranarray(particles.shuffled(rng, count))
         valuer: Any = cls(request, points, np.zeros((1, outcomes, count), np.float32))
         for action in request.pending:
             valuer = valuer.after(np.zeros(1, int), stack([action]))
