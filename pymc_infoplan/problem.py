@@ -87,8 +87,6 @@ class Target:
     sample_conditional: Conditional | None = None
     """``f(points, history, count, rng)`` takes equally weighted points (N, D) and returns
     (P, count, D): for P of them, posterior draws that share its value of the target."""
-    resolution: float = np.inf
-    """The nats past which a score from those draws is too low, as they share it only roughly."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import pandas as pd
 from pymc_infoplan.errors import OptionError
 from pymc_infoplan.goals.aim import Aim
 from pymc_infoplan.goals.goal import Goal
-from pymc_infoplan.goals.value import ValueScorer, utilities_of
+from pymc_infoplan.goals.value import ValueScorer, utilities_of, with_rare_losses
 from pymc_infoplan.posterior.belief import Belief
 from pymc_infoplan.problem import Problem
 
@@ -96,7 +96,7 @@ class ValueOfInformation(Goal):
 
 def decision_table(belief: Belief, utility: str) -> pd.DataFrame:
     """Return `Planner.decision`."""
-    labels, utilities, weights = utilities_of(belief, utility)
+    labels, utilities, weights = utilities_of(with_rare_losses(belief, utility), utility)
     losses = utilities.max(axis=1, keepdims=True) - utilities
     winners = losses == 0
     columns = {

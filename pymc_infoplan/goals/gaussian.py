@@ -63,9 +63,10 @@ class Covariances:
         slopes = around.jacobian(target)
         if not np.isfinite(slopes).all():
             raise NotGaussian("the target has no slope at some particles")
-        lengths = np.linalg.norm(slopes, axis=2, keepdims=True)
-        if not lengths.any():
+        if not slopes.any():
             raise NotGaussian("the target changes only by steps")
+        slopes = _decorrelated(slopes)
+        lengths = np.linalg.norm(slopes, axis=2, keepdims=True)
         _, values, axes = np.linalg.svd(slopes / np.maximum(lengths, 1e-300), full_matrices=False)
         used = values > 100 * DIGITS
         both = np.stack([roots, given(roots, axes * used[..., None])])
@@ -173,6 +174,18 @@ class Covariances:
         return Estimate(
             mi, batched(spread), zeros, zeros.copy(), samples, zeros.copy(), floor, unseen
         )
+
+
+def _decorrelated(slopes: np.ndarray) -> np.ndarray:
+    """Return the slopes (S, k, D) of uncorrelated combinations of a target's T numbers.
+
+    An uncentred intercept is nearly parallel to its slope, and would pass for a copy of it.
+    """
+    flat = slopes.swapaxes(0, 1).reshape(slopes.shape[1], -1)
+    lengths = np.maximum(np.linalg.norm(flat, axis=1, keepdims=True), 1e-300)
+    mixtures, sizes, _ = np.linalg.svd(np.linalg.qr((flat / lengths).T, mode="r").T)
+    real = sizes > DIGITS / 10
+    return np.asarray((mixtures[:, : len(sizes)][:, real] / sizes[real]).T @ (slopes / lengths))
 
 
 def gains_of(leverages: np.ndarray) -> np.ndarray:

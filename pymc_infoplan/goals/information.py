@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from pymc_infoplan.eig.pooled import PooledEstimator
 from pymc_infoplan.eig.predictive import Predictive
 from pymc_infoplan.errors import ActionError
 from pymc_infoplan.goals.goal import Goal
+from pymc_infoplan.goals.unseen import FAINT_NATS, TailSample
 from pymc_infoplan.posterior.belief import Belief
 from pymc_infoplan.smc.particles import merge_copies
 
@@ -62,7 +64,19 @@ class InformationScorer:
         self.points = np.asfortranarray(self.points)
         self.weights = self._merged(self.points, self.weights)
 
+    about_all = True
+
     def __call__(self, actions: Columns) -> Estimate:
+        estimate = self._estimate(actions)
+        if self.rough or estimate.mi.min() >= FAINT_NATS:
+            return estimate
+        return self._tails.allowed_for(actions, estimate, self.about_all)
+
+    @cached_property
+    def _tails(self) -> TailSample:
+        return TailSample.of(self.belief)
+
+    def _estimate(self, actions: Columns) -> Estimate:
         return self._about(actions, self.points, self.weights, self.estimator, self.seed)
 
     def _merged(self, points: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -239,11 +239,13 @@ class Reference:
 class PredictionScorer(InformationScorer):
     """For outcomes that are independent given the particle."""
 
+    about_all = False
+
     def __init__(self, belief: Belief, seed: int, inputs: Inputs, rough: bool) -> None:
         self.belief, self.seed, self.most_invalid = belief, seed, 0
         self.inputs, self.rough = inputs, rough
 
-    def __call__(self, actions: Columns) -> Estimate:
+    def _estimate(self, actions: Columns) -> Estimate:
         belief, reference = self.belief, Reference.of(self.belief, self.inputs, self.rough)
         self.most_invalid = max(self.most_invalid, reference.invalid)
 
@@ -268,10 +270,13 @@ class PredictionScorer(InformationScorer):
 class ProcessScorer(InformationScorer):
     """For a Gaussian process, whose hyperparameters need few particles."""
 
+    about_all = False
+
     def __init__(
         self, belief: Belief, seed: int, inputs: Inputs, process: Process, rough: bool
     ) -> None:
         self.belief, self.seed, self.process, self.most_invalid = belief, seed, process, 0
+        self.rough = rough
         self.points = _in_groups(belief, PROCESS_PARTICLES // (8 if rough else 1))[0]
         self.inputs, self.sample = focused(belief, inputs, FEW_INPUTS // (2 if rough else 1), seed)
 
@@ -279,7 +284,7 @@ class ProcessScorer(InformationScorer):
     def _noise(self) -> np.ndarray:
         return self.process.noise(self.points, self.inputs.columns)
 
-    def __call__(self, actions: Columns) -> Estimate:
+    def _estimate(self, actions: Columns) -> Estimate:
         blocks = blocks_of(actions, len(self.inputs.weights) // 2 + BLOCK)
         job = "seconds", length(actions), len(self.points), "process"
         return concatenate(self._each(lambda x: self._scored(take(actions, x)), blocks, job))

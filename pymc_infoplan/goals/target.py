@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from scipy import stats
 
 from pymc_infoplan.core.resampling import systematic
 from pymc_infoplan.core.runs import Columns, length, take
@@ -26,6 +27,9 @@ CONDITIONAL_COUNTS = (128, 512, 2048)
 """Conditional draws per value of the target; more are taken while the estimate is saturated."""
 CONDITIONAL_ERROR = 0.015
 """Conditional draws are grown from one particle, and may miss this share of the first nat."""
+RESOLUTION = 2.3
+"""Where conditional draws hold the target only roughly, a score of this many nats is a tenth of a
+nat too low, and is marked as a lower bound."""
 
 
 @dataclass(frozen=True)
@@ -75,12 +79,14 @@ def too_coarse(estimate: Estimate, target: Target, bins: np.ndarray) -> np.ndarr
 class TargetScorer(InformationScorer):
     """Uses bins where they serve, and conditional draws for the other actions."""
 
+    about_all = False
+
     def __init__(self, belief: Belief, seed: int, target: Target) -> None:
         super().__init__(belief, seed)
         self.target = target
         self._conditional: dict[int, np.ndarray] = {}
 
-    def __call__(self, actions: Columns) -> Estimate:
+    def _estimate(self, actions: Columns) -> Estimate:
         """Return the information that each action gives about the target."""
         if (estimate := self.by_bins(actions)) is None:
             return self._by_difference(actions)
@@ -104,6 +110,9 @@ class TargetScorer(InformationScorer):
     def _by_difference(self, actions: Columns) -> Estimate:
         """Use I(y; target) = I(y; all latents) - I(y; the rest | target)."""
         total = self._about(actions, self.points, self.weights, self.estimator.scaled(4), self.seed)
+        draws = self._conditional_draws(CONDITIONAL_COUNTS[0])
+        if not np.ptp(draws, axis=1).any():  # the target determines the particle
+            return total
         rest = self._given_target(actions, CONDITIONAL_COUNTS[0])
         for count in CONDITIONAL_COUNTS[1:]:
             # Saturation falls in proportion to the count, so a hopeless count is skipped.
@@ -114,7 +123,8 @@ class TargetScorer(InformationScorer):
                 rest = rest.replaced(again, self._given_target(take(actions, again), count))
         saturation = np.maximum(total.saturation, rest.saturation)
         mi, zeros = np.maximum(total.mi - rest.mi, 0), np.zeros(length(actions))
-        saturation[mi > self.target.resolution] = 1.0
+        if self._is_blurred:
+            saturation[mi > RESOLUTION] = 1.0
         excess = np.maximum(total.excess - rest.excess, 0)
         influence = total.influence - rest.influence[:, ::-1]
         # Where the rest saturates, the two terms fall short by amounts that need not cancel.
@@ -123,7 +133,15 @@ class TargetScorer(InformationScorer):
         both = Estimate(mi, influence, saturation, excess, total.samples, zeros, zeros, unseen)
         return replace(both, floor=RESOLVED_FROM * both.se)
 
-    def _given_target(self, actions: Columns, count: int) -> Estimate:
+    @cached_property
+    def _is_blurred(self) -> bool:
+        """Whether the target varies within a population of conditional draws, beyond rounding."""
+        some = self._conditional_draws(CONDITIONAL_COUNTS[0])[:, :8]
+        values = self.target.values(some.reshape(-1, some.shape[2])).reshape(*some.shape[:2], -1)
+        within = np.median(np.ptp(values, axis=1), axis=0)
+        return bool(np.any(within > 1e-7 * stats.iqr(values[:, 0], axis=0)))
+
+    def _conditional_draws(self, count: int) -> np.ndarray:
         if self.target.sample_conditional is None:
             raise OptionError("This target has too many values to be scored. Choose a scalar.")
         if count not in self._conditional:
@@ -132,10 +150,13 @@ class TargetScorer(InformationScorer):
             self._conditional[count] = self.target.sample_conditional(
                 sample, self.belief.history, count, rng
             )
+        return self._conditional[count]
+
+    def _given_target(self, actions: Columns, count: int) -> Estimate:
         estimator, equal = self.estimator.scaled(1 / 16), np.full((1, count), 1 / count)
         return average(
             [
                 self._about(actions, points, self._merged(points, equal), estimator, self.seed + i)
-                for i, points in enumerate(self._conditional[count], start=1)
+                for i, points in enumerate(self._conditional_draws(count), start=1)
             ]
         )

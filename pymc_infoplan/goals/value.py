@@ -29,6 +29,7 @@ from pymc_infoplan.eig.value.reweighting import Scenarios, reweighted
 from pymc_infoplan.eig.value.stakes import Bracket, Stakes, Valuation
 from pymc_infoplan.errors import ActionError, ModelError
 from pymc_infoplan.posterior.belief import Belief
+from pymc_infoplan.posterior.tails import with_tails
 from pymc_infoplan.smc.particles import merge_copies
 
 Actions = Sequence[Mapping[str, Any]]
@@ -40,8 +41,22 @@ PRECISE = 0.035
 UPDATES, MAX_UPDATES = 12, 96
 """Updates are made so many at a time, until the loss is precise."""
 RARE_LOSS = 0.15
+TAIL_POINTS = 2**14
+"""How many points of the far tails are searched for a large loss."""
 COARSE = 0.03
 """From this correction for having few particles, a sharp outcome's `mi` is a lower bound."""
+
+
+def with_rare_losses(belief: Belief, name: str) -> Belief:
+    """Return the belief with a weighted sample of its far tails, where a large loss may lie."""
+    function = belief.problem.quantities.choices(name)[1]
+    kept = belief.predictions.get(("tails", name))
+    if kept is None or kept[0] is not belief.particles:
+        _, utilities, weights = utilities_of(belief, name)
+        means = weights @ utilities
+        found = with_tails(belief, lambda x: np.ptp(function(x) - means, axis=1), TAIL_POINTS)
+        kept = belief.predictions["tails", name] = belief.particles, found.particles
+    return belief.with_particles(kept[1])
 
 
 def utilities_of(belief: Belief, name: str) -> tuple[pd.Index, np.ndarray, np.ndarray]:
@@ -102,11 +117,15 @@ class ValueScorer:
         most: int | None = None,
     ) -> "ValueScorer":
         """Take the particles that have weight, or a sample of `most`, in two halves."""
-        _, utilities, weights = utilities_of(belief, utility)
-        particles, rng = belief.particles, np.random.default_rng(seed)
+        widened = with_rare_losses(belief, utility)
+        _, utilities, weights = utilities_of(widened, utility)
+        particles, rng = widened.particles, np.random.default_rng(seed)
         if most is not None:
-            picks = systematic(weights, most, rng.random())
-            weights = np.bincount(picks, minlength=len(weights)) / most
+            # A particle is kept with a chance that grows with its stake, so rare losses stay.
+            stakes = np.ptp(utilities - weights @ utilities, axis=1)
+            chances = weights * (1 + stakes / (weights @ stakes or 1.0))
+            picks = np.bincount(systematic(chances, most, rng.random()), minlength=len(weights))
+            weights = weights * picks / np.where(chances > 0, chances, 1.0)
         if not belief.problem.discrete:
             weights = merge_copies(particles.flat, weights.reshape(particles.chains, -1)).ravel()
         # Relatives are neighbours, so the halves of a population are nearly independent.
@@ -142,7 +161,10 @@ class ValueScorer:
             if (invalid := group.predictive.invalid) is not None and invalid.any():
                 other = self._without(invalid[0], group.action)
                 found = other.together(actions)
-                self.most_invalid = max(self.most_invalid, int(invalid.sum()) + other.most_invalid)
+                # Points of the far tails have little weight, and count for as little.
+                share = self.stakes.weights @ invalid[0]
+                count = min(round(share * len(self.points)), int(invalid.sum()))
+                self.most_invalid = max(self.most_invalid, count + other.most_invalid)
                 return found
         bracket, fit = self._bracket(groups)
         return bracket.valuation(self.stakes, *self._information(groups, fit))

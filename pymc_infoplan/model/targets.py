@@ -15,16 +15,10 @@ from pymc_infoplan.core.runs import Runs
 from pymc_infoplan.errors import OptionError, listed, name_list, warn
 from pymc_infoplan.model.graph.latents import Latents
 from pymc_infoplan.model.graph.rewriting import depends
+from pymc_infoplan.model.level_sets import LevelSets
 from pymc_infoplan.problem import Target
-from pymc_infoplan.smc.rejuvenation import spread
 from pymc_infoplan.smc.walk import Density
 
-ANCHORS = 64
-"""How many values of the target are held, each by a population of its own."""
-BLUR = 0.04
-"""A target that is no set of columns is held only to within this share of its spread."""
-RESOLUTION = 2.3
-"""The nats for each number of such a target from which the blur hides a tenth of one."""
 MAX_CHOICES = 10_000
 
 
@@ -45,6 +39,8 @@ def element_of(text: str, latents: Latents) -> Element:
 
 
 def _values(latents: Latents, elements: Sequence[Element], points: np.ndarray) -> np.ndarray:
+    if not elements:
+        return np.zeros((len(points), 0))
     found = latents.evaluate(points, list(dict.fromkeys(name for name, _ in elements)))
     parts = [found[name][(slice(None), *index)] for name, index in elements]
     return np.concatenate([x.reshape(len(points), -1) for x in parts], axis=1, dtype=float)
@@ -96,114 +92,46 @@ def model_target(
     if not depends(parameters, set(latents.model.free_RVs) - set(whole), stop=whole):
         return None
 
-    values = partial(_values, latents, elements)
     kinds = [x.dtype.kind for x in latents.evaluate(trial[:1], names).values()]
     discrete = "f" not in kinds
-    fixed = _fixed_columns(latents, elements, values, trial, discrete)
-    if fixed is not None and fixed.all():
+    variables = [element for element in elements if element[0] in latents.columns]
+    held = _determined_columns(latents, variables, trial)
+    if held.all():
         return None
+    variables = variables if held.any() else []
+    derived = [element for element in elements if element not in variables]
+    level_sets = LevelSets(
+        held, partial(_values, latents, variables), partial(_values, latents, derived), discrete
+    )
 
     def sample_conditional(
         points: np.ndarray, history: Runs, count: int, rng: np.random.Generator
     ) -> np.ndarray:
-        anchors = points[np.argsort(values(points)[:, 0], kind="stable")]
-        anchors = anchors[((np.arange(ANCHORS) + rng.random()) * len(points) / ANCHORS).astype(int)]
-        free = np.ones(points.shape[1], dtype=bool) if fixed is None else ~fixed
-        tether = None if fixed is not None else _tether(values, points, anchors, discrete, rng)
-        held = _restricted(density(history), anchors, free, tether)
-        grown, settled = spread(anchors[:, free], count, points[:, free], held, rng)
-        if not settled:
+        draws, mixed = level_sets.sample(points, density(history), count, rng)
+        if not mixed:
             warn(
                 f"Draws that hold {listed(texts)} fixed were still spreading, so its information "
                 "may be overstated. Target fewer elements, or make it a free variable."
             )
-        return _embed(anchors, free, grown)
+        return draws
 
-    exact = fixed is not None or discrete
-    resolution = np.inf if exact else RESOLUTION * values(trial[:1]).shape[1]
-    return Target(values, discrete, sample_conditional, resolution)
+    return Target(partial(_values, latents, elements), discrete, sample_conditional)
 
 
-def _fixed_columns(
-    latents: Latents,
-    elements: list[Element],
-    values: Callable[[np.ndarray], np.ndarray],
-    trial: np.ndarray,
-    discrete: bool,
-) -> np.ndarray | None:
-    """Return the columns that the target determines, if it also depends on no others."""
-    columns = trial.shape[1]
-    used, rank = np.zeros(columns, dtype=bool), 0
-    for point in trial[-2:]:
+def _determined_columns(
+    latents: Latents, variables: list[Element], trial: np.ndarray
+) -> np.ndarray:
+    """Return the columns that elements of free variables depend on, if they determine them all.
+
+    One share of a Dirichlet variable does not, for example. No column is then returned.
+    """
+    used = np.zeros(trial.shape[1], dtype=bool)
+    rank = 0
+    for point in trial[-2:] if variables else ():
         steps = np.diag(np.where(latents.discrete, np.where(point > 0, -1.0, 1.0), 1e-5))
-        slopes = np.nan_to_num(values(point + steps) - values(point[None]))
+        values = _values(latents, variables, np.vstack([point, point + steps]))
+        slopes = np.nan_to_num(values[1:] - values[0])
         used |= slopes.any(axis=1)
         scaled = slopes / np.maximum(np.abs(slopes).max(axis=1, keepdims=True), 1e-300)
         rank = max(rank, int(np.linalg.matrix_rank(scaled, tol=1e-3)))
-    # A Deterministic such as abs(x) has full rank, yet does not determine x.
-    if all(name in latents.columns for name, _ in elements) and rank == used.sum():
-        return used
-    return None
-
-
-def _tether(
-    values: Callable[[np.ndarray], np.ndarray],
-    points: np.ndarray,
-    anchors: np.ndarray,
-    discrete: bool,
-    rng: np.random.Generator,
-) -> Callable[[np.ndarray], np.ndarray]:
-    """Return the log likelihood of a nearly exact measurement of each anchor's target."""
-    sample = values(points)
-    knots = np.sort(sample, axis=0)[:: max(1, len(sample) // 64)]
-
-    def scores(x: np.ndarray) -> np.ndarray:
-        # A ratio can have very heavy tails, so distance is measured on the scale of ranks.
-        if discrete:
-            return x
-        ranks = np.linspace(-1.7, 1.7, len(knots))
-        slope = 1 / np.maximum(np.abs(knots - np.median(knots, axis=0)).mean(axis=0), 1e-300)
-        beyond = np.arcsinh(slope * (x - np.clip(x, knots[0], knots[-1])))
-        return beyond + np.stack([np.interp(*z, ranks) for z in zip(x.T, knots.T, strict=True)], 1)
-
-    goal = scores(values(anchors))
-    goal = goal if discrete else goal + BLUR * rng.standard_normal(goal.shape)
-
-    def tether(populations: np.ndarray) -> np.ndarray:
-        flat = scores(values(populations.reshape(-1, populations.shape[2])))
-        gap = flat.reshape(len(anchors), -1, goal.shape[1]) - goal[:, None]
-        if discrete:
-            return np.where(gap.any(axis=2), -np.inf, 0.0)
-        return np.nan_to_num(-0.5 * (gap**2).sum(axis=2) / BLUR**2, nan=-np.inf)
-
-    return tether
-
-
-def _embed(anchors: np.ndarray, free: np.ndarray, part: np.ndarray) -> np.ndarray:
-    whole = np.repeat(anchors[:, None], part.shape[1], axis=1)
-    whole[..., free] = part
-    return whole
-
-
-def _restricted(
-    density: Density,
-    anchors: np.ndarray,
-    free: np.ndarray,
-    tether: Callable[[np.ndarray], np.ndarray] | None,
-) -> Density:
-    def value(part: np.ndarray) -> np.ndarray:
-        whole = _embed(anchors, free, part)
-        return density.value(whole) + (0.0 if tether is None else tether(whole))
-
-    def with_gradient() -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]] | None:
-        evaluate = density.with_gradient() if tether is None else None
-        if evaluate is None:
-            return None
-
-        def restricted(part: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            logp, gradient = evaluate(_embed(anchors, free, part))
-            return logp, gradient[..., free]
-
-        return restricted
-
-    return Density(value, with_gradient, density.discrete[free], density.categories[free])
+    return used & (rank == used.sum())

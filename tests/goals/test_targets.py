@@ -120,3 +120,42 @@ def test_an_element_has_one_name_everywhere():
     assert study.run(lambda given: 0.0, 9, stop=ip.stop.precision("auc[N0]", sd=0.64)).steps == 2
     with pytest.raises(ip.OptionError, match="names no element"):
         study.posterior("auc[N2]")
+
+
+def _random_map(size, rng):
+    """An invertible matrix whose condition number is up to 100,000."""
+    left, right = stats.ortho_group.rvs(size, 2, random_state=rng)
+    return left @ np.diag(np.geomspace(1, 10 ** rng.uniform(2, 5), size)) @ right
+
+
+MAPS = [_random_map(size, np.random.default_rng(seed)) for seed, size in enumerate([2, 2, 3, 4])]
+ROWS = np.array([[1.0, 0, 0, 0], [0.5, -1, 0.3, 1], [0, 3, 0, 0.2], [0, 0, 0, 2], [25, 5, 0, 0]])
+
+
+@pytest.fixture(scope="module")
+def mapped():
+    """Each target `linear{i}` or `curved{i}` determines just the first elements of theta."""
+    with pm.Model() as model:
+        theta = pm.Normal("theta", shape=4)
+        for i, matrix in enumerate(MAPS):
+            pm.Deterministic(f"linear{i}", 40 + matrix @ theta[: len(matrix)])
+            pm.Deterministic(f"curved{i}", matrix @ pm.math.exp(theta[: len(matrix)] / 2))
+        pm.Deterministic("intercept", theta[0] - 2000 * theta[1])
+        pm.Normal("y", pm.Data("x", np.zeros((0, 4))) @ theta, 1, observed=np.zeros(0))
+    return planner(model, {"x": ROWS[:4]})
+
+
+@pytest.mark.parametrize("method", ["particles", "gaussian"])
+@pytest.mark.parametrize(
+    ("target", "size"),
+    [(f"linear{i}", len(x)) for i, x in enumerate(MAPS)]
+    + [("curved0", 2), ("curved2", 3), (["intercept", "theta[1]"], 2)],
+    ids=str,
+)
+def test_an_invertible_map_of_a_target_keeps_its_scores(mapped, target, size, method):
+    # A linear target is held exactly, so its scores are right however high they are.
+    rows = ROWS[:4] if "curved" in target else ROWS
+    plan = mapped.ask({"x": rows}, target=target, method=method)
+    exact = targeted_mi(np.eye(4), rows, np.eye(4)[:size])
+    np.testing.assert_allclose(plan.scores["mi"], exact, atol=0.06)
+    assert not plan.scores["saturated"].any()

@@ -236,7 +236,9 @@ def reweighted(
     outcomes, count = simulated(predictive, sources, seed)[0], len(sources)
     terms = _terms(stakes, scenarios, predictive, outcomes, np.full(count, -np.log(count)), False)
     deviation = (terms.plain - terms.plain.mean())[None] / count
-    return terms.bracket(stakes, as_sources(deviation, sources, len(stakes.weights))[0], 1 / count)
+    outer = as_sources(deviation, sources, len(stakes.weights))[0]
+    # An event this rare is seldom among the sources, whatever is at stake in it.
+    return terms.bracket(stakes, outer, stakes.rarest(1 / count))
 
 
 def _stratified(
@@ -258,4 +260,4 @@ def _stratified(
     values = (2 * terms.plain + terms.crossed) / 3
     within = np.linalg.norm(np.gradient(values) * terms.shares) / np.sqrt(12)
     outer = as_sources(deviation, sources, len(stakes.weights))[0]
-    return terms.bracket(stakes, outer, float(within))
+    return terms.bracket(stakes, outer, float(np.hypot(within, stakes.rarest(2 / count))))

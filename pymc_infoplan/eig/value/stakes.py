@@ -91,6 +91,18 @@ class Stakes:
         found = weights @ left[particles]
         return np.asarray(found if right is None else found @ right)
 
+    def rarest(self, mass: float) -> float:
+        """Return the gain that perfect information has on the `mass` where that gain is largest."""
+        gains, weights = self._by_gain
+        shares = np.clip(mass - np.cumsum(weights) + weights, 0, weights)
+        return float(shares @ gains)
+
+    @cached_property
+    def _by_gain(self) -> tuple[np.ndarray, np.ndarray]:
+        gains = self.gains.max(axis=1)
+        order = np.argsort(-gains)
+        return gains[order], self.weights[order]
+
     @cached_property
     def tie(self) -> float:
         """The gap between the two figures for the best mean gain now, which ties widen."""
