@@ -22,6 +22,8 @@ from pymc_infoplan.errors import (
     RunFailed,
 )
 from pymc_infoplan.goals.decision import Decision
+from pymc_infoplan.goals.prediction_target import Predictions
+from pymc_infoplan.goals.variance import Variance
 from pymc_infoplan.model.rivals import ModelComparison, compare_models
 from pymc_infoplan.networks.network import GeneNetwork
 from pymc_infoplan.networks.prior import NetworkPrior
@@ -29,7 +31,6 @@ from pymc_infoplan.plan import Plan
 from pymc_infoplan.planner import Planner, RunRecord, plan_next_action
 from pymc_infoplan.rehearsal.result import Rehearsal
 from pymc_infoplan.rehearsal.simulate import simulate
-from pymc_infoplan.study.predictions import Predictions
 from pymc_infoplan.trees.plot import plot_partition
 from pymc_infoplan.trees.sample import sample_tree
 
@@ -59,6 +60,7 @@ __all__ = [
     "RunFailed",
     "RunRecord",
     "Simplex",
+    "Variance",
     "compare_models",
     "grid",
     "plan_next_action",

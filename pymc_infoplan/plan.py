@@ -11,15 +11,16 @@ import pandas as pd
 
 from pymc_infoplan.core.files import as_path
 from pymc_infoplan.core.runs import Run, Runs, as_frame, described, length, measured, plain, stack
-from pymc_infoplan.design.design import Design, Foreseen
-from pymc_infoplan.design.forecast import Forecast
-from pymc_infoplan.design.search import Choice
 from pymc_infoplan.eig.estimate import deviation
-from pymc_infoplan.eig.value.stakes import Valuation
 from pymc_infoplan.errors import OptionError, positive
+from pymc_infoplan.goals import decision
+from pymc_infoplan.goals.aim import Names, shown_by
+from pymc_infoplan.goals.criterion import Criterion
 from pymc_infoplan.plots import markup
 from pymc_infoplan.plots.design import plot_design
 from pymc_infoplan.plots.scores import plot_plan
+from pymc_infoplan.search.choice import Choice
+from pymc_infoplan.search.design import Design, PlannedSequence
 from pymc_infoplan.sheets.replacing import KnownRuns
 from pymc_infoplan.sheets.writing import sheet_text, write_sheet
 from pymc_infoplan.study.edits import PlannedRuns
@@ -48,16 +49,13 @@ class Plan:
     [0.0, 0.1, 0.3]
     """
 
-    _choice: Choice
+    _design: Design
     _planned: PlannedRuns
     _outcomes: Mapping[str, tuple[int, ...] | None]
     """The shape of each outcome, or None if no run of this plan measures it."""
     _known: KnownRuns
-    _robust: bool | None
-    """Whether the scores are robust means, or None if they are no means of outcomes at all."""
-    _forecast: Forecast
-    _valuation: Valuation | None
-    _ahead: Foreseen | None
+    _shown: Names
+    """What `expected_sd` is about."""
     mi: float
     """The expected information gain (mutual information) of the action, or of the whole batch."""
     se: float
@@ -67,7 +65,20 @@ class Plan:
     explored: bool
     """Whether an action was picked at random, because of ``explore``."""
     method: str
-    """Whichever gave `mi`: ``"particles"``, or ``"gaussian"`` for the Gaussian approximation."""
+    """What gave the figure: ``"particles"``, or ``"gaussian"`` for the Gaussian approximation."""
+
+    @property
+    def _choice(self) -> Choice:
+        return self._design.singles
+
+    @property
+    def _criterion(self) -> Criterion:
+        return self._design.question.criterion
+
+    @property
+    def _has_value(self) -> bool:
+        """Whether the plan was chosen for something other than information."""
+        return self._criterion.information is not None
 
     @property
     def _runs(self) -> Runs:
@@ -105,44 +116,46 @@ class Plan:
         """The total cost of the actions; without costs, their number, or 0 for a `Decision`."""
         return sum(run.cost for run in self._runs)
 
-    def _valued(self) -> Valuation:
-        if self._valuation is None:
-            raise NoValue("A plan has a value only with target=ip.Decision(utility).")
-        return self._valuation
+    def _in_units(self, figure: np.ndarray) -> float:
+        if not self._has_value:
+            raise NoValue("A plan has a value only with a target of ip.Decision or ip.Variance.")
+        return self._criterion.unit * float(figure[0])
 
     @property
     def value(self) -> float:
         """For a `Decision`, how much the action or the whole batch is expected to raise the best
-        expected utility, beyond what the pending runs will. Its cost is not subtracted."""
-        return float(self._valued().value[0])
+        expected utility, beyond what the pending runs will. Its cost is not subtracted. For a
+        `Variance`, the expected fall in the sum of variances."""
+        return self._in_units(self._design.verdict.estimate.value)
 
     @property
     def value_se(self) -> float:
         """The standard error of `value`, which allows for its bias."""
-        return float(self._valued().se[0])
+        return self._in_units(self._design.verdict.estimate.se)
 
     @property
     def ahead(self) -> pd.DataFrame:
         """The sequence as now foreseen, a row per step. It begins with this plan's actions.
 
         ``cost`` and ``mi`` are cumulative, and ``se`` and ``saturated`` qualify ``mi``. A
-        `Decision` has the cumulative ``value`` and ``value_se``. Later steps are valued roughly, as
-        if they could not react to outcomes, and the states are those of one path.
+        `Decision` or a `Variance` has the cumulative ``value`` and ``value_se``. Later steps are
+        valued roughly, as if they could not react to outcomes, and the states are one path's.
         """
-        if (ahead := self._ahead) is None:
+        if (ahead := self._design.ahead) is None:
             if len(self._runs) > 1:
                 raise NoValue("This batch is no sequence. See plan.actions, or ask with horizon=.")
             own: dict[str, Any] = {"se": self.se, "saturated": self.saturated}
-            if self._valuation is not None:
+            if self._has_value:
                 own = {"value": self.value, "value_se": self.value_se}
             totals = stack([{"cost": self.cost, "mi": self.mi, **own}])
-            ahead = Foreseen(stack([self._runs[0].action]), totals)
+            ahead = PlannedSequence(stack([self._runs[0].action]), totals)
         table = pd.concat([as_frame(ahead.actions), pd.DataFrame(ahead.totals)], axis=1)
         return table.set_axis(pd.RangeIndex(1, len(table) + 1, name="step"))
 
     @property
     def _looks_ahead(self) -> bool:
-        return self._ahead is not None and length(self._ahead.actions) > len(self._runs)
+        ahead = self._design.ahead
+        return ahead is not None and length(ahead.actions) > len(self._runs)
 
     @property
     def expected_sd(self) -> pd.Series:
@@ -155,7 +168,8 @@ class Plan:
 
     @cached_property
     def _expected_sd(self) -> pd.Series:
-        return self._forecast.expected_sd()
+        labels, values = self._design.question.belief.problem.quantities.elements(self._shown)
+        return pd.Series(self._design.expected_sd(values), labels, name="expected_sd")
 
     @cached_property
     def _p_best(self) -> np.ndarray:
@@ -180,15 +194,18 @@ class Plan:
         choice is best. Among values that noise could give, the pick is the action that most
         narrows the differences between the choices.
 
+        For a `Variance`, ``value`` is the expected fall in the sum of variances, ``utility`` is
+        that per unit cost, and ``mi`` is the information about the same target.
+
         With a horizon, the plan's action starts the best sequence, and need not be the best here.
         """
-        choice, estimate = self._choice, self._choice.estimate
-        columns = {"mi": estimate.mi, "se": estimate.se, "saturated": estimate.saturated}
-        columns |= {"utility": choice.utility, "p_best": self._p_best}
-        if isinstance(estimate, Valuation):
-            net = np.where(choice.utility > -np.inf, estimate.value - choice.costs, -np.inf)
-            columns |= {"se": estimate.mi_se, "utility": net}
-            columns = {"value": estimate.value, "value_se": estimate.se, **columns}
+        choice, criterion, nats = self._choice, self._criterion, self._design.single_information
+        utility = criterion.objective.shown(choice.estimate, choice.costs, choice.utility)
+        columns = {"mi": nats.value, "se": nats.se, "saturated": nats.saturated}
+        columns |= {"utility": criterion.unit * utility, "p_best": self._p_best}
+        if self._has_value:
+            value, se = criterion.unit * choice.estimate.value, criterion.unit * choice.estimate.se
+            columns = {"value": value, "value_se": se, **columns}
         return pd.DataFrame(columns, index=choice.table.labels, copy=True)
 
     def deviation_bound(self, epsilon: float) -> pd.Series:
@@ -206,9 +223,9 @@ class Plan:
         --------
         >>> bounds = planner.ask().deviation_bound(0.05)
         """
-        if self._valuation is not None:
-            raise OptionError("The bound is not made for a Decision. Use scores['value_se'].")
-        if self._robust is None:
+        if self._has_value:
+            raise OptionError("The bound is not made for a Decision or a Variance. Use value_se.")
+        if self._choice.method == "gaussian":
             raise OptionError("These scores are Gaussian. For the bound, ask(method='particles').")
         estimate = self._choice.estimate
         needed = 2 + 2 * np.log(1 / positive("epsilon", epsilon, below=0.5))
@@ -217,7 +234,8 @@ class Plan:
                 f"At epsilon={epsilon} the bound needs more than {needed:.1f} outer samples, and "
                 f"there are {estimate.samples.min():.0f}. Use more draws, or a larger epsilon."
             )
-        bound = deviation(estimate.se, estimate.samples, epsilon, self._robust)
+        robust = self._design.question.belief.settings.estimator.robust
+        bound = deviation(estimate.se, estimate.samples, epsilon, robust)
         return pd.Series(bound, index=self._choice.table.labels, name="deviation_bound")
 
     def to_csv(
@@ -278,14 +296,14 @@ class Plan:
         """
         if len(self._runs) > 1 and not per_cost:
             return plot_design(self._runs, self._choice.table.columns, ax)
-        return plot_plan(self._choice, self._runs, per_cost, ax)
+        return plot_plan(self._choice, self._criterion, self._runs, per_cost, ax)
 
     def _headline(self) -> str:
         amount = f"{'at least ' * self.saturated}{self.mi:.3g} ± {self.se:.2g} nats"
-        amount += " (Gaussian approximation)" * (self.method == "gaussian")
-        if self._valuation is not None:
+        if self._has_value:
             amount = f"worth {self.value:.4g} ± {self.value_se:.2g}"
             amount += f" at a cost of {self.cost:.4g}" * bool(self.cost)
+        amount += " (Gaussian approximation)" * (self.method == "gaussian")
         if len(self._runs) > 1:
             return f"Plan: a batch of {len(self._runs)}, jointly {amount}"
         action = described(self._runs[0].action)
@@ -326,56 +344,50 @@ def plan_of(design: Design, study: Study) -> Plan:
     for name in schema.outcome_names:
         action = next((run.action for run in runs if name in measured(run.action, [name])), None)
         outcomes[name] = None if action is None else schema.outcome_shape(action, name)
+    information = design.information.estimate
     return Plan(
-        design.singles,
+        design,
         PlannedRuns(runs, [plain(pick.label) for pick in design.picks], state.known),
         outcomes,
         KnownRuns(state.known, schema),
-        None if design.gaussian_singles else state.belief.settings.estimator.robust,
-        study.forecast(design),
-        design.valuation,
-        design.ahead,
-        mi=design.mi,
-        se=design.se,
-        saturated=design.saturated,
+        shown_by(study.spec.target),
+        mi=float(information.value[0]),
+        se=float(information.se[0]),
+        saturated=bool(information.saturated[0]),
         explored=any(pick.explored for pick in design.picks),
-        method=design.method,
+        method=design.verdict.method,
     )
 
 
 def may_pay(plan: Plan) -> bool:
-    """Return whether a plan for a decision, or any allowed action, may be worth more than it costs.
-
-    A value that noise could give counts as 0, and a lower bound as the most that it could be.
-    A free run pays whenever it bears on a decision that is still open.
-    """
-    choice, whole = plan._choice, plan._valuation
-    if whole is None or not isinstance(choice.estimate, Valuation):
+    """Return whether a plan for a decision, or any allowed action, may be worth what it costs."""
+    design, choice = plan._design, plan._choice
+    if not plan._criterion.objective.may_stop:
         raise OptionError("not_worth_it needs a planner made with target=ip.Decision(utility).")
-
-    def pays(own: Valuation, costs: np.ndarray | float) -> np.ndarray:
-        free = (costs == 0) & (own.promise > 0) & (own.perfect > 0)
-        return np.asarray(free | (own.value * (own.value > own.floor) + own.shortfall > costs))
-
-    if plan._ahead is not None:
-        later = plan._ahead.totals
-        if np.any(later["value"] > later["cost"]):
-            return True
+    if design.ahead is not None and np.any(
+        design.ahead.totals["value"] > design.ahead.totals["cost"]
+    ):
+        return True
     others = choice.utility > -np.inf
     others[choice.index] &= len(plan._runs) > 1  # the plan's own figure is the better one
-    return bool(pays(whole, plan.cost)[0] or pays(choice.estimate, choice.costs)[others].any())
+    whole = decision.may_pay(design.verdict.estimate, plan.cost)
+    return bool(whole[0] or decision.may_pay(choice.estimate, choice.costs)[others].any())
 
 
 def best_rate(plan: Plan) -> float:
     """Return the most nats per unit cost that an allowed action, or the plan's sequence, offers.
 
-    Under a decision it is nats for each run, whatever its cost.
+    Where costs are subtracted, as for a decision, it is nats for each run.
     """
-    choice, deciding = plan._choice, plan._valuation is not None
-    rates = (choice.estimate.mi if deciding else choice.utility)[choice.utility > -np.inf]
-    if plan._ahead is not None:
-        later = plan._ahead.totals
-        spent = np.arange(1, len(later["mi"]) + 1) if deciding else later["cost"]
+    design, choice = plan._design, plan._choice
+    per_run = plan._criterion.objective.may_stop
+    rates = choice.utility
+    if plan._has_value:
+        rates = design.single_information.value / (1 if per_run else choice.costs)
+    rates = rates[choice.utility > -np.inf]
+    if design.ahead is not None:
+        later = design.ahead.totals
+        spent = np.arange(1, len(later["mi"]) + 1) if per_run else later["cost"]
         rates = np.append(rates, later["mi"] / spent)
     return float(np.nanmax(rates))
 

@@ -34,9 +34,7 @@ from pymc_infoplan.core.matches import match_table
 from pymc_infoplan.core.progress import progress
 from pymc_infoplan.core.rows import Rows
 from pymc_infoplan.core.runs import FailedRun, Run, Runs
-from pymc_infoplan.design.batches import MAX_BATCH
 from pymc_infoplan.design.box import Box
-from pymc_infoplan.design.design import Design, Method
 from pymc_infoplan.eig.nested import NestedEstimator
 from pymc_infoplan.eig.pooled import PooledEstimator
 from pymc_infoplan.errors import NoActionLeft, OptionError, RunFailed, listed, warn, whole_number
@@ -50,6 +48,8 @@ from pymc_infoplan.plots.course import plot_course
 from pymc_infoplan.plots.residuals import plot_residuals
 from pymc_infoplan.posterior import checks, fit, readiness
 from pymc_infoplan.problem import Problem, Setup
+from pymc_infoplan.search.batches import MAX_BATCH
+from pymc_infoplan.search.design import Design
 from pymc_infoplan.sheets.runs import run_columns, sheet_runs
 from pymc_infoplan.storage import loading, saving
 from pymc_infoplan.study import options, pending, to_arviz, undo
@@ -67,6 +67,7 @@ from pymc_infoplan.study.state import Purpose, RandomSeed, State, seed_from
 from pymc_infoplan.study.study import Order, Study
 from pymc_infoplan.study.tell import MAX_RUNS, NOT_GIVEN, only_new, priced, read_runs, with_carried
 from pymc_infoplan.study.untold import attach_measurement
+from pymc_infoplan.valuation.valuer import Method
 
 if TYPE_CHECKING:
     import arviz as az
@@ -228,7 +229,7 @@ class Planner:
         goal = goal_for(problem, target, candidates)
         settings.estimator.check(size[0], not goal.all_latents)
         self._study = Study(spec, goal, candidates, State.started(problem, settings, size, seed))
-        goal.check(self._state.belief)
+        goal.at(self._state.belief)
         checks.check_chains(self._state.belief)
         if target is None:
             checks.check_untargeted(self._state.belief)

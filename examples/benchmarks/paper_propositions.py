@@ -25,7 +25,7 @@ def estimates(gain: float, n: int, m: int, repeats: int, robust: bool) -> np.nda
         family = Normal(
             {"y": ()}, 1, 2 * size, gain * rng.normal(size=(1, 1, 2 * size)), np.ones((1, 1, 1))
         )
-        values.append(estimator.estimate(family, weights, int(rng.integers(2**62)), None).mi[0])
+        values.append(estimator.estimate(family, weights, int(rng.integers(2**62)), None).value[0])
     return np.array(values)
 
 

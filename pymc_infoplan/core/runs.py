@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.spatial import KDTree
 
 from pymc_infoplan.errors import OutcomeError
 
@@ -113,7 +114,7 @@ def matches(actions: Columns, action: Mapping[str, Any]) -> np.ndarray:
             equal = np.isclose(column, action[name], rtol=1e-12, atol=0, equal_nan=True)
         else:
             equal = np.asarray(column == action[name])
-        same &= equal.reshape(len(same), -1).all(axis=1)
+        same &= equal.all(axis=tuple(range(1, equal.ndim)))
     return same
 
 
@@ -197,3 +198,20 @@ def described(values: Mapping[str, Any]) -> str:
         return f"{value:.6g}" if isinstance(value, float) else repr(value)
 
     return ", ".join(f"{name}={text(plain(value))}" for name, value in values.items())
+
+
+def blocks_of(actions: Columns, size: int) -> list[np.ndarray]:
+    """Return the places of at most `size` actions at a time, which measure the same outcome."""
+    return [x for kind in by_measure(actions) for x in np.array_split(kind, -(-len(kind) // size))]
+
+
+def by_neighbours(columns: Columns) -> np.ndarray:
+    """Return an order of the actions in which those that follow each other are close."""
+    flat = [x.reshape(len(x), -1) for x in columns.values()]
+    numbers = [x for x in flat if x.dtype != object]
+    labels = [pd.factorize(x[:, 0].astype(str))[0] for x in flat if x.dtype == object]
+    order = np.arange(length(columns))
+    if numbers:
+        points = np.hstack(numbers, dtype=float)
+        order = KDTree(points / np.maximum(np.ptp(points, axis=0), 1e-300), leafsize=1).indices
+    return np.asarray(order[np.lexsort([x[order] for x in labels])] if labels else order)

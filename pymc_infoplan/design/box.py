@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from pymc_infoplan.core.labels import value_axes
 from pymc_infoplan.core.runs import Columns, as_column
-from pymc_infoplan.design.carry import Carry, repeated
+from pymc_infoplan.design.carry import Carries, Carry, repeated
 from pymc_infoplan.design.simplex import MAX_DIMENSIONS, Blend, Simplex
 from pymc_infoplan.design.tables import check_names, column_of, split_carries
 from pymc_infoplan.errors import ActionError, listed
@@ -160,6 +160,13 @@ class Ranges:
         count = max([8, *map(len, self.choices.values())])
         diagonal = (np.arange(count)[:, None] + 0.37 + np.arange(self.dimensions)) % count
         return self.at(self.spread(diagonal / count))
+
+
+def carries_of(candidates: Any) -> Carries:
+    """Return the carried inputs of any candidates."""
+    return getattr(
+        Ranges.of(candidates) if isinstance(candidates, Box) else candidates, "carries", {}
+    )
 
 
 def _bounds(name: str, given: tuple[Any, ...]) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_infoplan.core.runs import Columns, Runs, action_at, stack, take
+from pymc_infoplan.core.runs import Columns, Runs, action_at, matches, stack, take
 from pymc_infoplan.design.box import Box, Ranges
 from pymc_infoplan.design.constraints import CandidateUsage, Constraints
 from pymc_infoplan.design.quotas import Quota, Tally, check_inputs, levels_of, read_quotas
@@ -154,6 +154,15 @@ class Menu:
         menu.rows = np.unique(rows)
         return menu
 
+    def barring(self, rows: np.ndarray) -> "Menu":
+        """Return the menu with the same places, on which these rows of the table are never free."""
+        menu = copy.copy(self)
+        open_rows = ~np.isin(np.arange(len(self.left)), rows)
+        menu.left = self.left & open_rows
+        menu.possible = self.possible & open_rows
+        menu._first = self._first[0] & open_rows, self._first[1]
+        return menu
+
     def blind(self) -> "Menu":
         """Return the menu on which the user's functions see no earlier picks."""
         menu = copy.copy(self)
@@ -275,3 +284,18 @@ def dead_end(rules: Rules, picks: int) -> NoActionLeft:
         f"fill a batch of {rules.size}. The function `allowed` finds the earlier picks in "
         "planner.pending."
     )
+
+
+def located(table: Table, picks: Picks) -> tuple[Table, list[Pick]]:
+    """Return the picks as rows of a table, and that table with rows added for any that it lacks."""
+    found = []
+    for pick in picks:
+        row = pick.index
+        if not matches(take(table.columns, slice(row, row + 1)), pick.action).any():
+            row = int(np.append(matches(table.columns, pick.action), True).argmax())
+        if row == len(table.labels):
+            own = stack([pick.action])
+            columns = {x: np.concatenate([column, own[x]]) for x, column in table.columns.items()}
+            table = replace(table, columns=columns, labels=pd.RangeIndex(row + 1))
+        found.append(replace(pick, index=row, label=table.labels[row]))
+    return table, found

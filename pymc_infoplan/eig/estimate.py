@@ -12,7 +12,7 @@ those of Zheng, Pacheco and Fisher (2018).
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -31,15 +31,16 @@ RESOLVED_FROM = 3
 
 @dataclass(frozen=True)
 class Estimate:
-    """The expected information gain `mi` of A actions, in nats. Fields are (A,) unless noted."""
+    """What each of A actions is worth. Fields are (A,) unless noted."""
 
-    mi: np.ndarray
+    value: np.ndarray
+    """In the units of the criterion: nats, for information."""
     influence: np.ndarray
     """(A, BATCHES): the estimates' covariance is ``influence @ influence.T``."""
     saturation: np.ndarray
     """The mean share of the weight that an outcome gives to the particle that produced it."""
     excess: np.ndarray
-    """A rough guess at the information beyond `mi`, which serves to rank saturated actions."""
+    """A rough guess at the information beyond `value`, which serves to rank saturated actions."""
     samples: np.ndarray
     """The number of outer samples."""
     coarseness: np.ndarray
@@ -48,6 +49,12 @@ class Estimate:
     """The highest score that noise could give to an action that teaches nothing."""
     unseen: np.ndarray
     """The standard error that the influences do not show, taken as independent between actions."""
+
+    @classmethod
+    def of(cls, value: np.ndarray, influence: np.ndarray | None = None, **given: Any) -> Self:
+        """Return an estimate whose other fields are zero, unless they are given."""
+        rest = {x.name: np.zeros(len(value)) + given.get(x.name, 0) for x in fields(cls)[2:]}
+        return cls(value, np.zeros((len(value), 0)) if influence is None else influence, **rest)
 
     @property
     def se(self) -> np.ndarray:
@@ -59,16 +66,21 @@ class Estimate:
         return self.saturation >= SATURATED_FROM
 
     @property
+    def is_bound(self) -> np.ndarray:
+        """Whether the value is only a lower bound."""
+        return self.saturated
+
+    @property
     def ranking_score(self) -> np.ndarray:
-        """`mi`, raised where it is only a lower bound, so that such actions can be told apart."""
-        return self.mi + np.where(self.saturated, self.excess, 0.0)
+        """`value`, raised where it is a lower bound, so that such actions can be told apart."""
+        return self.value + np.where(self.saturated, self.excess, 0.0)
 
     def take(self, index: np.ndarray) -> Self:
         return type(self)(*(getattr(self, field.name)[index] for field in fields(self)))
 
-    def replaced(self, index: np.ndarray, other: "Estimate") -> "Estimate":
+    def replaced(self, index: np.ndarray, other: "Estimate") -> Self:
         """Return a copy in which the actions at `index` have the estimates of `other`."""
-        result = self.take(np.arange(len(self.mi)))
+        result = self.take(np.arange(len(self.value)))
         result.put(index, other)
         return result
 
@@ -88,16 +100,12 @@ class Estimate:
         """Do as `average`, for two parts or more."""
         names = [field.name for field in fields(cls) if field.name != "influence"]
         means = {x: np.mean([getattr(part, x) for part in parts], axis=0) for x in names}
-        each = np.array([part._sampled() for part in parts])
+        each = np.array([part.value for part in parts])
         spread = each.T - np.mean(each, axis=0)[:, None]
         influence = batched(spread / np.sqrt(len(parts) * (len(parts) - 1)))
         # The conditions may share particles, so the noise that sets the floor does not average out.
         means["unseen"] = np.maximum(means["unseen"], means["floor"] / RESOLVED_FROM)
         return cls(influence=influence, **means)
-
-    def _sampled(self) -> np.ndarray:
-        """Return the figure whose error is `se`."""
-        return self.mi
 
 
 AnyEstimate = TypeVar("AnyEstimate", bound=Estimate)
@@ -107,6 +115,25 @@ def concatenate(parts: Sequence[AnyEstimate]) -> AnyEstimate:
     """Join the estimates of several blocks of actions."""
     kind, names = type(parts[0]), [field.name for field in fields(parts[0])]
     return kind(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
+
+
+def summed(terms: Sequence[AnyEstimate]) -> AnyEstimate:
+    """Add the terms of a chain rule. A condition that is unusual stays so, so errors add too."""
+    each = concatenate([term.condensed() for term in terms])
+    shared = np.linalg.norm(sum(term.influence for term in terms if term.influence.size))
+    se = max(np.linalg.norm(each.se), np.linalg.norm([shared, *(x.unseen[0] for x in terms)]))
+    return replace(
+        each.take(np.arange(1)),
+        value=each.value.sum(keepdims=True),
+        unseen=np.array([se]),
+        saturation=each.saturation.max(keepdims=True),
+    )
+
+
+def difference(both: Estimate, first: Estimate) -> Estimate:
+    """Return what later runs add, from the figures of all runs and of the first ones."""
+    value = np.maximum(both.value - first.value, 0)
+    return replace(both.condensed(), value=value, unseen=np.hypot(both.se, first.se))
 
 
 def average(parts: Sequence[Estimate]) -> Estimate:

@@ -9,15 +9,15 @@ from pymc_infoplan.eig.estimate import Estimate
 from pymc_infoplan.eig.predictive import Predictive
 from pymc_infoplan.errors import ModelError
 
-DENSE_PAIRS = 2**17
-"""The most log densities that are written out at once."""
+OUTCOMES = 1024
+"""How many outcomes are simulated for an action by default."""
 
 
 class Estimator(ABC):
     """Estimates expected information gain from a predictive distribution and weighted particles.
 
-    Users only construct an estimator and pass it to a planner. `estimate`, `scaled`, `check` and
-    `pools` are the package's internal interface: they are not public, and may change.
+    Users only construct an estimator and pass it to a planner. Its members are the package's
+    internal interface: they are not public, and may change.
     """
 
     robust: bool
@@ -35,9 +35,18 @@ class Estimator(ABC):
         the interval of a target that each particle has. The information is then about the bin.
         """
 
+    @property
+    def effort(self) -> float:
+        """How many outcomes it simulates, relative to the default. Other criteria follow it."""
+        return 1.0
+
+    def simulating(self, outcomes: int) -> "Estimator":
+        """Return an estimator that simulates this many outcomes, if that can be set."""
+        return self
+
     def scaled(self, factor: float) -> "Estimator":
         """Return an estimator that simulates `factor` times as many outcomes, if it can."""
-        return self
+        return self.simulating(int(OUTCOMES * self.effort * factor))
 
     def check(self, chains: int, has_target: bool) -> None:  # noqa: B027
         """Raise if this estimator cannot serve such a planner."""
@@ -59,10 +68,11 @@ def finite(outcomes: np.ndarray) -> np.ndarray:
 
 
 def dense_chunks(
-    predictive: Predictive, outcomes: np.ndarray, particles: slice, most: int = DENSE_PAIRS
+    predictive: Predictive, outcomes: np.ndarray, particles: slice, most: int | None = None
 ) -> Iterator[tuple[slice, np.ndarray]]:
     """Yield slices of the outcomes (A, S, Y) with their log densities, a few at a time."""
     width = predictive.actions * (particles.stop - particles.start)
+    most = most or predictive.chunk_pairs
     step = max(1, most // (width if predictive.tabulated else width * predictive.size))
     for start in range(0, outcomes.shape[1], step):
         part = slice(start, start + step)

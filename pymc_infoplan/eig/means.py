@@ -5,6 +5,7 @@ import numpy as np
 from pymc_infoplan.eig.binning import quantiles
 from pymc_infoplan.eig.densities import listed_probs, node_probs
 from pymc_infoplan.eig.estimator import simulated
+from pymc_infoplan.eig.outcomes import tail_heavy_edges
 from pymc_infoplan.eig.predictive import Predictive
 
 REPLICATES, STRATA = 32, 128
@@ -46,7 +47,7 @@ def _by_strata(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Reweight strata of sorted draws (A, n) for each particle. Also return where that serves."""
     count = ordered.shape[1]
-    ends = np.unique(np.round(count * np.sin(np.linspace(0, np.pi / 2, STRATA + 1)) ** 2))
+    ends = np.unique(np.round(count * tail_heavy_edges(STRATA)))
     nodes = quantiles(ordered, (ends[:-1] + ends[1:]) / (2 * count))
     probs, serves = node_probs(predictive, nodes, np.diff(ends) / count, weights)
     centre = ordered[:, count // 2, None]

@@ -20,9 +20,10 @@ import numpy as np
 from pymc_infoplan.core.resampling import systematic
 from pymc_infoplan.eig.binary import binary_estimate
 from pymc_infoplan.eig.catoni import catoni
-from pymc_infoplan.eig.estimate import RESOLVED_FROM, Estimate, batch_edges, batched
-from pymc_infoplan.eig.estimator import Estimator, simulated
+from pymc_infoplan.eig.estimate import RESOLVED_FROM, Estimate, batched
+from pymc_infoplan.eig.estimator import OUTCOMES, Estimator, simulated
 from pymc_infoplan.eig.faint import FAINT
+from pymc_infoplan.eig.outcomes import OutcomeSample, as_sources
 from pymc_infoplan.eig.pairwise import Gains
 from pymc_infoplan.eig.predictive import Nodes, Predictive
 from pymc_infoplan.eig.rare import rare_estimate, usual_outcomes
@@ -49,15 +50,19 @@ class PooledEstimator(Estimator):
     >>> planner = ip.Planner(model, {"x": [1, 2]}, estimator=estimator)
     """
 
-    outer: int = 1024
+    outer: int = OUTCOMES
     robust = True
     pools = True
 
     def __post_init__(self) -> None:
         whole_number("outer", self.outer, 16, 1_000_000)
 
-    def scaled(self, factor: float) -> "PooledEstimator":
-        return PooledEstimator(int(np.clip(self.outer * factor, 16, 1_000_000)))
+    @property
+    def effort(self) -> float:
+        return self.outer / OUTCOMES
+
+    def simulating(self, outcomes: int) -> "PooledEstimator":
+        return PooledEstimator(int(np.clip(outcomes, 16, 1_000_000)))
 
     def estimate(
         self, predictive: Predictive, weights: np.ndarray, seed: int, bins: np.ndarray | None
@@ -122,13 +127,6 @@ def _summed(
     return total_of(result, weights), np.abs(result.weight.sum(axis=1) - 1) < allowed
 
 
-def as_sources(deviation: np.ndarray, sources: np.ndarray, count: int) -> np.ndarray:
-    """Credit the deviations (A, S) of outcomes to the batches of their sorted sources."""
-    edges = batch_edges(count)
-    running = np.pad(np.cumsum(deviation, axis=1), ((0, 0), (1, 0)))
-    return np.diff(running[:, np.searchsorted(sources, edges)], axis=1).astype(np.float32)
-
-
 def _stratified(
     predictive: Predictive, weights: np.ndarray, seed: int, bins: np.ndarray | None, strata: int
 ) -> tuple[Estimate, np.ndarray, np.ndarray]:
@@ -138,29 +136,15 @@ def _stratified(
     """
     rng = np.random.default_rng(seed)
     count = min(len(weights), 64 * strata)
-    sources = systematic(weights, count, rng.random())
-    outcomes = simulated(predictive, sources, int(rng.integers(2**62)))
-    order = np.argsort(outcomes[..., 0], axis=1)
-    quantiles = np.sin(np.linspace(0, np.pi / 2, strata + 1)) ** 2
-    edges = np.unique(np.round(count * quantiles)).astype(int)
-    widths = np.diff(edges)
-    chosen = order[:, edges[:-1] + rng.integers(widths)]
-    shares = widths / count
-
-    picked = np.take_along_axis(outcomes, chosen[..., None], axis=1)
-    log_shares = np.broadcast_to(np.log(shares), chosen.shape)
+    sample = OutcomeSample(predictive, weights, count, strata, rng)
+    log_shares = np.broadcast_to(np.log(sample.shares), sample.sources.shape)
     everyone = slice(0, len(weights))
-    result = reduced(predictive, picked, everyone, weights, log_shares, sources[chosen], bins)
+    result = reduced(predictive, sample.values, everyone, weights, log_shares, sample.sources, bins)
     theta = result.divergence + result.correction
-
-    deviation = np.empty(order.shape)
-    centred = (theta - (theta @ shares)[:, None]) / count
-    np.put_along_axis(deviation, order, np.repeat(centred, widths, axis=1), axis=1)
-    influence = batched(result.influence) + as_sources(deviation, sources, len(weights))
-    # Which member stands for a stratum is noise too: uniform over the step to its neighbours.
-    within = np.gradient(theta, axis=1) * shares * np.sqrt((1 - 1 / widths) / 12)
-    influence += batched(within * rng.choice([-1, 1], len(widths)))
-    return estimate_of(result, catoni(theta, shares, count), influence, count), sources, outcomes
+    influence = batched(result.influence) + sample.influence(theta)
+    influence += batched(sample.errors_within(theta) * rng.choice([-1, 1], theta.shape[1]))
+    estimate = estimate_of(result, catoni(theta, sample.shares, count), influence, count)
+    return estimate, sample.all_sources, sample.all_values
 
 
 def _by_chain(

@@ -76,6 +76,8 @@ class Predictive(ABC):
     """Y."""
     tabulated: bool = False
     """Whether parameters are already computed, so that scoring few outcomes at a time is cheap."""
+    chunk_pairs: int = 2**17
+    """How many log densities are best written out at once."""
     has_density: bool = True
     invalid: np.ndarray | None = None
     """(A, N): true where a particle predicts nothing, as when a solver fails."""
@@ -101,6 +103,11 @@ class Predictive(ABC):
     def pairs(self, outcomes: np.ndarray, particles: slice) -> Pairs | None:
         """Return `log_density` in a form that `pairwise` compiles, if there is one."""
         return None
+
+    def work(self, outcomes: np.ndarray) -> float:
+        """Return about the nanoseconds that `log_density` takes for each of such outcomes and each
+        particle, where that grows with the number of runs."""
+        return 0.0
 
     def probs(self) -> np.ndarray | None:
         """Return the probability (A, N) of a one, if the outcome is a single zero or one."""

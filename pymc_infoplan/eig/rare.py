@@ -98,4 +98,5 @@ def rare_estimate(
     count = real.sum(axis=1) + 1
     mean = more.sum(axis=1) / count
     spread = np.sqrt(UNSEEN_GAIN**2 + (real * (more - mean[:, None]) ** 2).sum(axis=1)) / count
-    return replace(estimate, mi=estimate.mi + p_lump * np.maximum(mean, 0), unseen=p_lump * spread)
+    value = estimate.value + p_lump * np.maximum(mean, 0)
+    return replace(estimate, value=value, unseen=p_lump * spread)

@@ -3,16 +3,14 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-from pymc_infoplan.goals.goal import Goal
+from pymc_infoplan.design.box import Box
+from pymc_infoplan.design.tables import Table
+from pymc_infoplan.goals.criterion import Criterion
 from pymc_infoplan.goals.information import Information
 from pymc_infoplan.goals.target import TargetInformation
 from pymc_infoplan.problem import Problem
-
-if TYPE_CHECKING:
-    from pymc_infoplan.design.box import Box
-    from pymc_infoplan.design.tables import Table
 
 Names = str | Sequence[str] | None
 
@@ -20,13 +18,14 @@ Names = str | Sequence[str] | None
 class Aim(ABC):
     """A goal as the user states it, before it has met a model. It is an immutable value.
 
-    Its members have underscores because its subclasses are public. `storage/targets.py` lists them.
+    Its members have underscores because its subclasses are public. A saved study names
+    it by its class, in lower case.
     """
 
     _default_cost: ClassVar[float] = 1.0
 
     @abstractmethod
-    def _goal(self, problem: Problem, candidates: "Table | Box") -> Goal:
+    def _goal(self, problem: Problem, candidates: Table | Box) -> Criterion:
         """Return the goal for a problem and the planner's own candidates, or say why it has none.
 
         This is called again after `add_levels`, on `load`, and for each ``ask(target=...)``.
@@ -34,14 +33,14 @@ class Aim(ABC):
 
     @abstractmethod
     def _arguments(self) -> Mapping[str, Any]:
-        """Return the keywords that make it again: plain values, arrays, Series, tables or a Box."""
+        """Return the keywords that make it again: plain values, arrays, tables, a Box or aims."""
 
     def _shown(self) -> Names:
         """Return what `expected_sd` and the course plot show; None for the free variables."""
         return None
 
 
-def goal_for(problem: Problem, target: Aim | Names, candidates: "Table | Box") -> Goal:
+def goal_for(problem: Problem, target: Aim | Names, candidates: Table | Box) -> Criterion:
     """Return the goal that ``target=`` sets."""
     if isinstance(target, Aim):
         return target._goal(problem, candidates)

@@ -1,22 +1,22 @@
 """Measure in order to decide: the public `Decision`, and the goal that it sets."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
-from pymc_infoplan.errors import OptionError
+from pymc_infoplan.eig.estimate import Estimate, chance_of_best
+from pymc_infoplan.eig.value.stakes import Valuation
+from pymc_infoplan.errors import NotGaussian, OptionError
 from pymc_infoplan.goals.aim import Aim
-from pymc_infoplan.goals.goal import Goal
-from pymc_infoplan.goals.value import ValueScorer, utilities_of, with_rare_losses
+from pymc_infoplan.goals.criterion import Approximation, Criterion
+from pymc_infoplan.goals.objective import Number, Objective
+from pymc_infoplan.goals.scorer import Actions, Scorer
+from pymc_infoplan.goals.value import BestChoiceScorer, ValueScorer, utilities_of, with_rare_losses
 from pymc_infoplan.posterior.belief import Belief
 from pymc_infoplan.problem import Problem
-
-OUTCOMES = 2048
-"""How many outcomes are simulated for an action whose outcomes cannot be summed."""
-ROUGH_PARTICLES = 512
 
 
 @dataclass(frozen=True)
@@ -69,29 +69,105 @@ class Decision(Aim):
 
 
 @dataclass(frozen=True)
-class ValueOfInformation(Goal):
-    """Raise the best expected utility, beyond what the outcomes of `earlier` actions will."""
+class ValueLessCost(Objective):
+    """A value below its floor counts as 0. Ties go to the action of most promise, and so does the
+    pick, per unit cost, if no value counts or if the choice is `by_promise`."""
+
+    by_promise: bool = False
+
+    default_cost = 0.0
+    may_stop = True
+
+    def net(self, values: Number, costs: Number) -> Number:
+        return values - costs
+
+    def slope(self, costs: np.ndarray) -> np.ndarray:
+        return np.ones(len(costs))
+
+    def weighed(
+        self, values: np.ndarray, floor: np.ndarray, costs: np.ndarray, highest: float
+    ) -> np.ndarray:
+        return np.asarray(values * (values > floor) - costs)
+
+    def utility(self, estimate: Estimate, costs: np.ndarray, highest: float) -> np.ndarray:
+        own = cast(Valuation, estimate)
+        net = self.weighed(own.value, own.floor, costs, highest) / own.negligible.max()
+        return np.asarray(np.exp(np.arcsinh(net + np.sqrt(own.promise))))
+
+    def ranking(self, estimate: Estimate, costs: np.ndarray) -> np.ndarray:
+        if np.any(estimate.value > estimate.floor) and not self.by_promise:
+            return super().ranking(estimate, costs)
+        costs = np.maximum(costs / (costs.max() or 1.0), 1e-9)
+        return np.asarray((cast(Valuation, estimate).promise + 1e-30) / costs)
+
+    def shown(self, estimate: Estimate, costs: np.ndarray, ranking: np.ndarray) -> np.ndarray:
+        return np.where(ranking > -np.inf, estimate.value - costs, -np.inf)
+
+    def is_blank(self, estimate: Estimate) -> bool:
+        own = cast(Valuation, estimate)
+        return not np.any((own.promise > 0) | (own.value > own.floor))
+
+    def second_try(self, gains: Estimate, costs: np.ndarray) -> Objective | None:
+        """If no run pays alone, the cheapest loses least. Yet dearer ones may pay together."""
+        return ValueLessCost(by_promise=True) if np.any(gains.value < costs) else None
+
+    def p_best(self, estimate: Estimate, costs: np.ndarray, highest: float) -> np.ndarray:
+        unit = cast(Valuation, estimate).negligible.max()
+        influence = (estimate.influence / unit).astype(np.float32)
+        return chance_of_best((estimate.value - costs) / unit, influence, estimate.unseen / unit)
+
+
+def may_pay(estimate: Estimate, costs: np.ndarray | float) -> np.ndarray:
+    """Return which actions may be worth more to a decision than they cost.
+
+    A value that noise could give counts as 0, and a lower bound as the most that it could be.
+    A free run pays whenever it bears on a decision that is still open.
+    """
+    own = cast(Valuation, estimate)
+    free = (costs == 0) & (own.promise > 0) & (own.perfect > 0)
+    return np.asarray(free | (own.value * (own.value > own.floor) + own.shortfall > costs))
+
+
+@dataclass(frozen=True)
+class _AboutUtility(Criterion):
+    """Runs are valued beyond what the outcomes of the `earlier` actions will show."""
 
     utility: str
-    earlier: Sequence[Mapping[str, Any]] = ()
-    effort: float = 1
-    """Multiplies the number of simulated outcomes. Below 1, `mi` is not estimated."""
-    thorough: bool = False
-    """Whether a value that is only a lower bound is mended, at the price of dozens of updates."""
+    earlier: Actions = ()
 
-    def scorer(self, belief: Belief, seed: int) -> ValueScorer:
-        outcomes, informs = int(OUTCOMES * self.effort), self.effort >= 1
-        options = outcomes, informs, self.thorough
-        return ValueScorer.of(belief, self.utility, self.earlier, seed, *options)
-
-    def screener(self, belief: Belief, seed: int) -> ValueScorer | None:
-        if len(belief.particles.flat) < 4 * ROUGH_PARTICLES:
+    def given(self, belief: Belief, actions: Actions) -> Criterion | None:
+        if not belief.problem.memoryless:
             return None
-        options = OUTCOMES // 8, self.effort >= 1, False, 2 * ROUGH_PARTICLES
-        return ValueScorer.of(belief, self.utility, self.earlier, seed, *options)
+        return replace(self, earlier=(*self.earlier, *actions))
 
-    def check(self, belief: Belief) -> None:
+
+class BestChoice(_AboutUtility):
+    """Learn which choice is best."""
+
+    def scorer(self, belief: Belief, seed: int, rough: bool = False) -> Scorer:
+        return BestChoiceScorer(belief, seed, rough, self.utility, self.earlier)
+
+
+class ValueOfInformation(_AboutUtility):
+    """Raise the best expected utility."""
+
+    objective = ValueLessCost()
+    label, net_label = "value of information", "value less cost"
+    fantasies = 24  # most outcomes settle a decision, and the value lies in the others
+
+    @property
+    def information(self) -> Criterion:
+        return BestChoice(self.utility)
+
+    def at(self, belief: Belief) -> Criterion:
         utilities_of(belief, self.utility)
+        return self
+
+    def scorer(self, belief: Belief, seed: int, rough: bool = False) -> Scorer:
+        return ValueScorer(belief, seed, rough, self.utility, self.earlier)
+
+    def gaussian(self, belief: Belief) -> Approximation:
+        raise NotGaussian("it cannot value a Decision")
 
 
 def decision_table(belief: Belief, utility: str) -> pd.DataFrame:

@@ -11,12 +11,11 @@ import numpy as np
 from scipy import special
 
 from pymc_infoplan.core.resampling import systematic
-from pymc_infoplan.core.runs import Columns, by_measure, length, take
+from pymc_infoplan.core.runs import Columns, blocks_of, length, take
 from pymc_infoplan.eig.means import means_of
 from pymc_infoplan.goals.inputs import Inputs, Sample, predicted, sampled
 from pymc_infoplan.posterior.belief import Belief
 from pymc_infoplan.problem import Process
-from pymc_infoplan.smc.particles import Particles
 
 SCOUTED = 2048
 """How many inputs are looked at."""
@@ -31,25 +30,17 @@ EVEN = 1 / 6
 class _Survey:
     """What was found for some particles and inputs, which the scorers of one `ask` share."""
 
-    particles: Particles
-    given: Inputs
     inputs: Inputs
     sample: Sample
     entropies: np.ndarray
-
-
-def blocks_of(actions: Columns, size: int) -> list[np.ndarray]:
-    """Return the places of at most `size` actions at a time, which measure the same outcome."""
-    return [x for kind in by_measure(actions) for x in np.array_split(kind, -(-len(kind) // size))]
 
 
 def focused(belief: Belief, inputs: Inputs, count: int, seed: int) -> tuple[Inputs, Sample]:
     """Return at most `count` of the inputs, whose weighted sum is unbiased, and their sample."""
     if inputs.threshold is None or length(inputs.columns) <= count:
         return inputs.some(count, seed)
-    kept = belief.predictions.get("survey")
-    if kept is None or kept.particles is not belief.particles or kept.given is not inputs:
-        kept = belief.predictions["survey"] = _surveyed(belief, inputs, inputs.threshold)
+    threshold = inputs.threshold
+    kept = belief.memo.derived("survey", inputs, lambda: _surveyed(belief, inputs, threshold))
     many, first = kept.inputs, kept.sample
     sizes = many.weights * (kept.entropies + EVEN * (many.weights @ kept.entropies) + 1e-9)
     second = sampled(many.weights, sizes, count, seed)
@@ -72,7 +63,7 @@ def _surveyed(belief: Belief, given: Inputs, threshold: float) -> _Survey:
             above[index] = np.mean(means_of(predictive, count, seed)[:, 0] > threshold, axis=1)
         else:
             above[index] = 0.5
-    return _Survey(particles, given, inputs, sample, special.entr(above) + special.entr(1 - above))
+    return _Survey(inputs, sample, special.entr(above) + special.entr(1 - above))
 
 
 def _process_above(

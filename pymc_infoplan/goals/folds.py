@@ -5,10 +5,12 @@ different latents give it the same value. The particles show by how much. Runs r
 from the posterior as far as they narrow it, and so it passes into their information.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy import stats
 
-from pymc_infoplan.goals.gaussian import Covariances, Values
+from pymc_infoplan.posterior.gaussian import Neighbourhood
 
 ENTROPY_BIAS = 0.05
 """By how much the spacings of the particles may misjudge an entropy."""
@@ -16,15 +18,17 @@ LEAST_GAIN = 0.01
 
 
 def missed_share(
-    target: Values, now: Covariances, before: Covariances, after: Covariances
+    target: Callable[[np.ndarray], np.ndarray],
+    around: Neighbourhood,
+    before: np.ndarray,
+    after: np.ndarray,
 ) -> tuple[float, float]:
-    """Return the share to add to the gain about one number, from `before` to `after` some runs.
+    """Return the share to add to the gain about one number, between two roots (S, D, D).
 
     The first figure is the part that noise cannot explain, and the second the size of the whole.
-    `now` has the covariances before any pending runs.
     """
-    frame, slopes = now.around.frame, now.around.jacobian(target)
-    roots = now.roots[0], before.roots[0], after.roots[0], frame.root
+    frame, slopes = around.frame, around.jacobian(target)
+    roots = around.roots, before, after, frame.root
     sds = np.array([np.linalg.norm(slopes @ root, axis=(1, 2)) for root in roots])
     if not (logs := np.log(sds[:, sds.all(axis=0)])).size:
         return 0.0, 0.0

@@ -17,6 +17,7 @@ is a million times sharper than the prior.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -24,8 +25,10 @@ import numpy as np
 from pymc_infoplan.core.runs import Columns, distinct, length, take
 from pymc_infoplan.eig.estimate import Estimate, batched, concatenate
 from pymc_infoplan.errors import NotGaussian
+from pymc_infoplan.goals.dispersion import recounted
+from pymc_infoplan.goals.folds import missed_share
 from pymc_infoplan.goals.spreads import Spreads, given
-from pymc_infoplan.posterior.gaussian import Neighbourhood
+from pymc_infoplan.posterior.gaussian import Neighbourhood, is_constant
 
 Values = Callable[[np.ndarray], np.ndarray]
 
@@ -35,6 +38,11 @@ MAX_ELEMENTS = 2**22
 """The most numbers in the factors of one block of actions."""
 DIGITS = 1e-6
 """The relative error that central differences leave."""
+SPREAD_ERROR = 0.15
+"""The posterior of a hierarchy's spread stays skewed. This share of what is learnt about it counts
+as error."""
+CHECKED_ELEMENTS = 3
+"""How many of a target's numbers are checked for folds."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +55,7 @@ class Covariances:
     spreads: Spreads | None
     rank: int = 0
     """How many free numbers the target has."""
+    target: Values | None = None
 
     @classmethod
     def of(cls, around: Neighbourhood, target: Values | None) -> "Covariances":
@@ -59,7 +68,7 @@ class Covariances:
         """Return the same covariances, with another target."""
         around, roots = self.around, self.roots[0]
         if target is None:
-            return replace(self, roots=roots[None], rank=0)
+            return replace(self, roots=roots[None], rank=0, target=None)
         slopes = around.jacobian(target)
         if not np.isfinite(slopes).all():
             raise NotGaussian("the target has no slope at some particles")
@@ -70,7 +79,7 @@ class Covariances:
         _, values, axes = np.linalg.svd(slopes / np.maximum(lengths, 1e-300), full_matrices=False)
         used = values > 100 * DIGITS
         both = np.stack([roots, given(roots, axes * used[..., None])])
-        return replace(self, roots=both, rank=int(used.sum(axis=1).max()))
+        return replace(self, roots=both, rank=int(used.sum(axis=1).max()), target=target)
 
     def some(self, draws: slice) -> Self:
         """Return the covariances at some of the draws, with no correction for spreads."""
@@ -120,13 +129,60 @@ class Covariances:
 
     def after(self, actions: Sequence[Mapping[str, Any]]) -> tuple[Self, np.ndarray]:
         """Return the covariances after these runs, and their joint gains (H, S)."""
-        later, total = self, np.zeros(self.roots.shape[:2])
-        for columns, repeats in distinct(actions):
-            for block in self._blocks(columns):
-                rows = self.rows(take(columns, block)) * np.sqrt(repeats[block])
-                later, gains = later.after_rows(rows)
+        blocks = [
+            (partial(self.rows, take(columns, block)), repeats[block])
+            for columns, repeats in distinct(actions)
+            for block in self._blocks(columns)
+        ]
+        return self.after_blocks(blocks) if blocks else (self, np.zeros(self.roots.shape[:2]))
+
+    def after_blocks(
+        self, blocks: Sequence[tuple[Callable[[], np.ndarray], np.ndarray]]
+    ) -> tuple[Self, np.ndarray]:
+        """Do as `after`, for blocks of actions that give their factors and have their counts."""
+        rows_of = lru_cache(maxsize=1)(lambda place: blocks[place][0]())
+        ranks = []
+
+        def told(finished: Covariances | None) -> tuple[Self, np.ndarray]:
+            later: Self = self
+            total = np.zeros(self.roots.shape[:2])
+            for place, (_, repeats) in enumerate(blocks):
+                rows = rows_of(place)
+                ranks.append(rows.shape[2])
+                if finished is not None:
+                    rows = recounted(rows, self._outcome_size, self.roots[0], finished.roots[0])
+                later, gains = later.after_rows(rows * np.sqrt(repeats))
                 total += gains
-        return self.mended(later, total) if actions else (later, total)
+            return later, total
+
+        later, total = told(None)
+        return self.mended(*(told(later) if max(ranks) > self._outcome_size else (later, total)))
+
+    @property
+    def _outcome_size(self) -> int:
+        return min(example.size for example in self.around.frame.examples.values())
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the target has the same slopes at every draw. That of ``abs(a)`` has not."""
+        return self.target is None or is_constant(self.around.jacobian(self.target))
+
+    def misjudged(self, later: Self, value: float) -> tuple[float, float]:
+        """Return what to add to the `value` of runs that lead to `later`, and its error.
+
+        These are the faults of a linearisation that small parts of a design would not show.
+        """
+        skew = SPREAD_ERROR * min(value, self.about_spreads(later))
+        if (target := self.target) is None or self.is_linear:
+            return 0.0, skew
+        varying = np.flatnonzero(np.ptp(target(self.around.frame.belief.particles.flat[::50]), 0))
+        some = varying[np.unique(np.linspace(0, len(varying) - 1, CHECKED_ELEMENTS).astype(int))]
+        roots = self.roots[0], later.roots[0]
+        missed = [missed_share(partial(_element, target, x), self.around, *roots) for x in some]
+        share, doubt = np.mean(missed, axis=0)
+        # What is missed about one of several numbers need not be missed about them together.
+        shift = share * value * (len(varying) == 1)
+        return shift, float(np.hypot(skew, doubt * value - abs(shift) / 2))
 
     def mended(self, later: Self, gains: np.ndarray) -> tuple[Self, np.ndarray]:
         """Return the results of `after_rows` with what they miss about a hierarchy's spreads."""
@@ -155,6 +211,7 @@ class Covariances:
         for block in self._blocks(actions):
             rows = self.rows(take(actions, block))
             more = self.spreads.single_gains(self.roots, rows) if self.spreads else 0
+            rows = recounted(rows, self._outcome_size, self.roots[0], None)
             parts.append(self.estimate(gains_of(self.leverages(rows)) + more))
         return concatenate(parts)
 
@@ -166,14 +223,16 @@ class Covariances:
     def estimate(self, gains: np.ndarray) -> Estimate:
         """Return the mean of gains (H, S, A), with the error of the draws and of the particles."""
         frame, values = self.around.frame, np.tensordot(SIGNS[: len(gains)], gains, 1).T
-        (count, draws), mi = values.shape, np.maximum(values.mean(axis=1), 0)
+        draws, mi = values.shape[1], np.maximum(values.mean(axis=1), 0)
         spread = (values - values.mean(axis=1, keepdims=True)) / np.sqrt(draws * max(draws - 1, 1))
-        floor, zeros = self.floor(gains[0].mean(axis=0)), np.zeros(count)
+        floor = self.floor(gains[0].mean(axis=0))
         errors = np.sqrt(frame.noise * np.minimum(2 * mi**2, mi)), floor / 3, DIGITS * mi
-        unseen, samples = np.linalg.norm(errors, axis=0), np.full(count, float(draws))
-        return Estimate(
-            mi, batched(spread), zeros, zeros.copy(), samples, zeros.copy(), floor, unseen
-        )
+        unseen = np.linalg.norm(errors, axis=0)
+        return Estimate.of(mi, batched(spread), samples=draws, floor=floor, unseen=unseen)
+
+
+def _element(target: Values, place: int, points: np.ndarray) -> np.ndarray:
+    return target(points)[:, place : place + 1]
 
 
 def _decorrelated(slopes: np.ndarray) -> np.ndarray:
@@ -183,7 +242,7 @@ def _decorrelated(slopes: np.ndarray) -> np.ndarray:
     """
     flat = slopes.swapaxes(0, 1).reshape(slopes.shape[1], -1)
     lengths = np.maximum(np.linalg.norm(flat, axis=1, keepdims=True), 1e-300)
-    mixtures, sizes, _ = np.linalg.svd(np.linalg.qr((flat / lengths).T, mode="r").T)
+    mixtures, sizes, _ = np.linalg.svd(np.transpose(np.linalg.qr((flat / lengths).T, mode="r")))
     real = sizes > DIGITS / 10
     return np.asarray((mixtures[:, : len(sizes)][:, real] / sizes[real]).T @ (slopes / lengths))
 
@@ -197,17 +256,3 @@ def gains_of(leverages: np.ndarray) -> np.ndarray:
         outer = column[:, :, :, None] * (column / (1 + pivot[:, :, None]))[:, :, None]
         leverages = leverages[:, :, 1:, 1:] - outer
     return total / 2
-
-
-class GaussianScores:
-    """Single actions' scores, for a search. `few` gives covariances at fewer draws than `many`."""
-
-    can_be_rough = True
-
-    def __init__(
-        self, few: Callable[[], Covariances], many: Covariances, rng: np.random.Generator
-    ) -> None:
-        self.few, self.score, self.afresh, self.rng = few, many.singles, many.singles, rng
-
-    def roughly(self, actions: Columns) -> Estimate:
-        return self.few().singles(actions)

@@ -4,13 +4,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
-from scipy.spatial import KDTree
 
-from pymc_infoplan.core.runs import MEASURE, Columns, length, take
+from pymc_infoplan.core.runs import MEASURE, Columns, blocks_of, by_neighbours, length, take
+from pymc_infoplan.eig.means import means_of
 from pymc_infoplan.eig.part import Part
 from pymc_infoplan.eig.predictive import Predictive
-from pymc_infoplan.errors import OutcomeError
+from pymc_infoplan.errors import NotGaussian, OutcomeError
 from pymc_infoplan.posterior.belief import Belief
 
 SPLITS = 16
@@ -25,6 +24,20 @@ def predicted(belief: Belief, points: np.ndarray, actions: Columns) -> Predictiv
     except OutcomeError:  # it depends on another outcome
         rest = {name: column for name, column in actions.items() if name != MEASURE}
         return Part(problem.predict(points, history, rest, whole=True), actions[MEASURE][0])
+
+
+def mean_outcomes(belief: Belief, inputs: Columns, points: np.ndarray, exact: bool) -> np.ndarray:
+    """Return the outcomes' means (N, M, Y), padded with zeros. `exact` ones need a formula."""
+    parts = []
+    for index in (blocks := blocks_of(inputs, 32)):
+        predictive = predicted(belief, points, take(inputs, index))
+        if exact and predictive.means() is None:
+            raise NotGaussian("the outcome's mean has no formula")
+        parts.append(means_of(predictive, len(points), seed=0))
+    found = np.zeros((length(inputs), max(part.shape[1] for part in parts), len(points)))
+    for index, part in zip(blocks, parts, strict=True):
+        found[index, : part.shape[1]] = part
+    return np.moveaxis(found, 2, 0)
 
 
 @dataclass(frozen=True)
@@ -76,18 +89,6 @@ def sampled(weights: np.ndarray, sizes: np.ndarray, count: int, seed: int) -> Sa
     return Sample(index, weights[index] * times[index] / chances[index], missing)
 
 
-def _by_neighbours(columns: Columns) -> np.ndarray:
-    """Return an order of the actions in which those that follow each other are close."""
-    flat = [x.reshape(len(x), -1) for x in columns.values()]
-    numbers = [x for x in flat if x.dtype != object]
-    labels = [pd.factorize(x[:, 0].astype(str))[0] for x in flat if x.dtype == object]
-    order = np.arange(length(columns))
-    if numbers:
-        points = np.hstack(numbers, dtype=float)
-        order = KDTree(points / np.maximum(np.ptp(points, axis=0), 1e-300), leafsize=1).indices
-    return np.asarray(order[np.lexsort([x[order] for x in labels])] if labels else order)
-
-
 @dataclass(frozen=True, eq=False)
 class Inputs:
     """Checked actions. One outcome of several is named in their column `measure`."""
@@ -101,13 +102,13 @@ class Inputs:
 
     @cached_property
     def _order(self) -> np.ndarray:
-        return _by_neighbours(self.columns)
+        return by_neighbours(self.columns)
 
     def some(self, count: int, seed: int) -> tuple["Inputs", Sample]:
         """Return at most `count` of the inputs, with neighbours together, and their sample."""
         if self.sequence:
             count = min(2 ** int(np.log2(count)), length(self.columns))
-            index = _by_neighbours(take(self.columns, slice(count)))
+            index = by_neighbours(take(self.columns, slice(count)))
             sample = Sample(index, np.full(count, 1 / count), np.full(count, 1 / 2))
         else:
             weights = self.weights[self._order]

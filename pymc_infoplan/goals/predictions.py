@@ -7,34 +7,42 @@ With weights w over inputs x*, and y* a new outcome at one of them, an action sc
 With a threshold, y* is whether the outcome's mean at x* lies above it (Letham et al. 2022).
 """
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
+from scipy import special
 
 from pymc_infoplan.core.resampling import systematic
-from pymc_infoplan.core.runs import Columns, action_at, by_measure, described, length, take
+from pymc_infoplan.core.runs import Columns, action_at, blocks_of, by_measure, length, take
 from pymc_infoplan.eig import binning, dependence
 from pymc_infoplan.eig.bins import BINS, FINE_BINS, GROUPS, Scores
 from pymc_infoplan.eig.dependence import Correlations, Terms
 from pymc_infoplan.eig.estimate import BATCHES, RESOLVED_FROM, Estimate, concatenate
+from pymc_infoplan.eig.joint import joined
 from pymc_infoplan.eig.means import means_of
 from pymc_infoplan.eig.predictive import Predictive
 from pymc_infoplan.eig.process import Moments, process_terms
-from pymc_infoplan.errors import ActionError
-from pymc_infoplan.goals.focus import SCOUTED, blocks_of, focused
-from pymc_infoplan.goals.goal import Goal, Scorer
-from pymc_infoplan.goals.information import InformationScorer
-from pymc_infoplan.goals.inputs import Inputs, predicted
+from pymc_infoplan.errors import NotGaussian, OutcomeError
+from pymc_infoplan.goals.criterion import Approximation, Criterion
+from pymc_infoplan.goals.focus import SCOUTED, focused
+from pymc_infoplan.goals.inputs import Inputs, mean_outcomes, predicted
+from pymc_infoplan.goals.scorer import ROUGH_PARTICLES, Actions, Scorer, replicates, valid_weights
+from pymc_infoplan.goals.variances import SummedLosses
 from pymc_infoplan.goals.wanted import Outcomes, Wanted, outcomes_of
 from pymc_infoplan.posterior.belief import Belief
+from pymc_infoplan.posterior.gaussian import Neighbourhood
 from pymc_infoplan.problem import Process
 
 MAX_INPUTS = SCOUTED
 """How many points stand for a Box."""
 MANY_INPUTS, FEW_INPUTS = 512, 128
 """How many inputs are used: the fewer for a Gaussian process, a vector, or a rough score."""
-ROUGH, PROCESS_PARTICLES = 512, 384
+SEARCH_INPUTS = 256
+"""How many pairs of an input and a draw the search of a design uses, but for 64 inputs at least."""
+PROCESS_PARTICLES = 384
 BLOCK, BLOCK_PARTICLES = 32, 4096
 """How many actions or inputs are predicted at once, for so many particles."""
 MAX_DOUBT = 0.35
@@ -42,18 +50,68 @@ MAX_DOUBT = 0.35
 
 
 @dataclass(frozen=True, eq=False)
-class PredictiveInformation(Goal):
+class PredictiveInformation(Criterion):
     """Learn to predict at some inputs."""
 
     inputs: Inputs
 
+    most_draws = 64
+
     def scorer(self, belief: Belief, seed: int, rough: bool = False) -> Scorer:
         if (process := belief.problem.process(belief.history)) is not None:
-            return ProcessScorer(belief, seed, self.inputs, process, rough)
-        return PredictionScorer(belief, seed, self.inputs, rough)
+            return ProcessScorer(belief, seed, rough, self.inputs, process)
+        return PredictionScorer(belief, seed, rough, self.inputs)
 
-    def screener(self, belief: Belief, seed: int) -> Scorer | None:
-        return self.scorer(belief, seed, True) if len(belief.particles.flat) >= 4 * ROUGH else None
+    def gaussian(self, belief: Belief) -> Approximation:
+        return partial(_approximation, self.inputs)
+
+
+def _approximation(given: Inputs, around: Neighbourhood, rough: bool) -> SummedLosses:
+    """Runs Y teach I(y*; x) - I(y*; x | Y) about a new outcome y*, for the latents x."""
+    belief, roots = around.frame.belief, around.roots
+    count = max(SEARCH_INPUTS // len(roots), 64) if rough else MANY_INPUTS
+    inputs, sample = given.some(count, len(belief.history) + rough)
+    loss, doubt = None, 0.0
+    if inputs.threshold is None:
+        try:
+            slopes = around.factors(inputs.columns)
+        except OutcomeError:
+            raise NotGaussian("the predicted outcome depends on another") from None
+    else:
+
+        def means(points: np.ndarray) -> np.ndarray:
+            return mean_outcomes(belief, inputs.columns, points, exact=True)[..., 0]
+
+        slopes = np.nan_to_num(around.jacobian(means).mT, posinf=0, neginf=0)
+        slopes /= np.maximum(np.linalg.norm(roots.mT @ slopes, axis=1, keepdims=True), 1e-300)
+        slopes = slopes[:, :, None]
+        weights = belief.particles.weights.ravel() / belief.particles.chains
+        above = weights @ (means(belief.particles.flat) > inputs.threshold)
+        loss = partial(_entropy_of_side, special.ndtri(np.clip(above, 1e-9, 1 - 1e-9)))
+        # The distances come from the particles, and the entropy is approximate.
+        doubt = 0.02 + 1 / np.sqrt(len(around.frame.points))
+
+    def error(gains: np.ndarray) -> float:
+        sampling = np.linalg.norm(sample.influence(gains[None]))
+        return float(np.hypot(sampling, doubt * gains @ inputs.weights))
+
+    shares = inputs.weights
+    return SummedLosses(
+        around, roots[None], None, slopes=slopes, shares=shares, loss=loss, error=error
+    )
+
+
+def _entropy_of_side(distances: np.ndarray, left: np.ndarray) -> np.ndarray:
+    """Return the entropy to expect for the side of a threshold on which a mean lies.
+
+    The mean is now z sds from the threshold, and runs leave a share q of its variance. By the
+    approximation of Houlsby et al. (2011) to the entropy of a probit, it is
+
+        log(2) sqrt(q / s) exp(-c z^2 / s),     s = q + 2 c (1 - q),     c = 1 / (pi log 2).
+    """
+    c, left = 1 / (np.pi * np.log(2)), np.clip(left, 0, 1)
+    spread = left + 2 * c * (1 - left)
+    return np.asarray(np.log(2) * np.sqrt(left / spread) * np.exp(-c * distances**2 / spread))
 
 
 def _in_groups(belief: Belief, most: int | None) -> tuple[np.ndarray, np.ndarray]:
@@ -77,18 +135,11 @@ def _in_groups(belief: Belief, most: int | None) -> tuple[np.ndarray, np.ndarray
     return np.asfortranarray(particles.flat[index]), padded
 
 
-def _without(
-    invalid: np.ndarray, points: np.ndarray, weights: np.ndarray, action: Columns, role: str
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return points and weights in which a valid point of no weight stands for each invalid one."""
-    left = np.where(invalid, 0, weights)
-    if not left.any():
-        raise ActionError(
-            f"At {described(action_at(action, 0))} the outcome's parameters are invalid or NaN for "
-            f"all the particles. Leave that {role} out."
-        )
-    index = np.where(invalid, np.argmax(left), np.arange(len(left)))
-    return np.asfortranarray(points[index]), left / left.sum()
+def _replacing_invalid(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return points in which one that has weight stands for each that has none."""
+    return np.asfortranarray(
+        points[np.where(weights > 0, np.arange(len(points)), weights.argmax())]
+    )
 
 
 def _estimate(terms: Terms, sampling: list[np.ndarray], particles: int) -> Estimate:
@@ -99,10 +150,14 @@ def _estimate(terms: Terms, sampling: list[np.ndarray], particles: int) -> Estim
     # Single precision leaves this much, and the noise's own estimate has an error.
     noise = 1.2 * terms.noise + 1e-9
     floor = np.minimum(RESOLVED_FROM * np.hypot(np.linalg.norm(groups, axis=1), noise), 30 * noise)
-    zeros, samples = np.zeros(len(noise)), np.full(len(noise), float(particles))
-    saturation = np.where(terms.doubt > MAX_DOUBT, 1.0, 0.0)
-    mi = np.maximum(terms.value, 0)
-    return Estimate(mi, influence, saturation, zeros, samples, zeros.copy(), floor, noise)
+    return Estimate.of(
+        np.maximum(terms.value, 0),
+        influence,
+        saturation=terms.doubt > MAX_DOUBT,
+        samples=particles,
+        floor=floor,
+        unseen=noise,
+    )
 
 
 class Reference:
@@ -114,7 +169,8 @@ class Reference:
     def __init__(
         self, belief: Belief, inputs: Inputs, rough: bool, points: np.ndarray, weights: np.ndarray
     ) -> None:
-        self.belief, self.given, self.rough = replace(belief), inputs, rough
+        self.belief = replace(belief)  # without its memo, which holds this
+        self.rough = rough
         self.points, self.weights, self.invalid = points, weights, 0
         first = predicted(belief, points[:2], take(inputs.columns, slice(1)))
         count = FEW_INPUTS if rough or first.size > 1 or inputs.sequence else MANY_INPUTS
@@ -130,15 +186,12 @@ class Reference:
 
     @classmethod
     def of(cls, belief: Belief, inputs: Inputs, rough: bool) -> "Reference":
-        kept = belief.predictions.get(key := ("inputs", rough))
-        if (
-            kept is None
-            or kept.belief.particles is not belief.particles
-            or kept.given is not inputs
-        ):
-            kept = cls(belief, inputs, rough, *_in_groups(belief, ROUGH if rough else None))
-            belief.predictions[key] = kept
-        return kept
+        def make() -> Reference:
+            return cls(
+                belief, inputs, rough, *_in_groups(belief, ROUGH_PARTICLES if rough else None)
+            )
+
+        return belief.memo.derived(("reference", rough), inputs, make)
 
     @cached_property
     def _contrasts(self) -> tuple[np.ndarray, np.ndarray] | None:
@@ -189,7 +242,8 @@ class Reference:
             if not invalid.any():
                 return wanted
             self.invalid += int(np.sum(invalid & (self.weights > 0)))
-            self.points, self.weights = _without(invalid, self.points, self.weights, where, "input")
+            self.weights = valid_weights(self.weights, invalid, action_at(where, 0))
+            self.points = _replacing_invalid(self.points, self.weights)
 
     def _predicted(
         self, points: np.ndarray, weights: np.ndarray
@@ -214,7 +268,8 @@ class Reference:
                     above = means_of(predictive, len(points), seed)[:, 0] > inputs.threshold
                     parts.append(binning.yes_or_no(above, weights))
             if not invalid.any():
-                wanted.append((kind, Wanted(parts, inputs.weights[kind], seed, self.rough)))
+                effort = self.belief.settings.estimator.effort / (4 if self.rough else 1)
+                wanted.append((kind, Wanted(parts, inputs.weights[kind], seed, effort)))
         return wanted, invalid, worst[1]
 
     def scored(self, predictive: Predictive, seed: int) -> Estimate:
@@ -236,58 +291,78 @@ class Reference:
         return _estimate(sum(terms[1:], terms[0]), errors, len(weights))
 
 
-class PredictionScorer(InformationScorer):
+class PredictionScorer(Scorer):
     """For outcomes that are independent given the particle."""
 
-    about_all = False
+    def __init__(self, belief: Belief, seed: int, rough: bool, inputs: Inputs) -> None:
+        super().__init__(belief, seed, rough)
+        self.inputs = inputs
 
-    def __init__(self, belief: Belief, seed: int, inputs: Inputs, rough: bool) -> None:
-        self.belief, self.seed, self.most_invalid = belief, seed, 0
-        self.inputs, self.rough = inputs, rough
-
-    def _estimate(self, actions: Columns) -> Estimate:
-        belief, reference = self.belief, Reference.of(self.belief, self.inputs, self.rough)
+    @cached_property
+    def _reference(self) -> Reference:
+        reference = Reference.of(self.belief, self.inputs, self.rough)
         self.most_invalid = max(self.most_invalid, reference.invalid)
+        return reference
+
+    def __call__(self, actions: Columns) -> Estimate:
+        reference = self._reference
 
         def score(index: np.ndarray) -> Estimate:
-            block, points, weights = take(actions, index), reference.points, reference.weights
-            predictive = predicted(belief, points, block)
-            if predictive.invalid is None:
-                return reference.scored(predictive, self.seed)
-            if len(index) > 1:
+            block = take(actions, index)
+            predict = partial(predicted, self.belief, actions=block)
+            predictive = predict(reference.points)
+            if predictive.invalid is not None and len(index) > 1:
                 return concatenate([score(index[i : i + 1]) for i in range(len(index))])
-            [invalid] = predictive.invalid
-            self.most_invalid = max(self.most_invalid, int(np.sum(invalid & (weights > 0))))
-            valid = _without(invalid, points, weights, block, "candidate")
-            own = Reference(belief, self.inputs, self.rough, *valid)
-            return own.scored(predicted(belief, own.points, block), self.seed)
+            return self._scored(predictive, predict, action_at(block, 0))
 
-        blocks = blocks_of(actions, reference.block)
-        parts = self._each(score, blocks, ("seconds", length(actions), self.rough, "predictions"))
-        return concatenate(parts).take(np.argsort(np.concatenate(blocks)))
+        job = PredictionScorer, length(actions), self.rough
+        estimate = self._in_blocks(score, blocks_of(actions, reference.block), job)
+        return self._with_tails(actions, estimate)
+
+    def together(self, actions: Actions, effort: float = 1) -> Estimate:
+        """The runs' outcomes enter through a regression on them (`eig/vectors.py`)."""
+
+        def predict(points: np.ndarray) -> Predictive:
+            return joined(replicates(self.belief, points, actions))
+
+        return self._scored(predict(self._reference.points), predict, actions[0])
+
+    def _scored(
+        self,
+        predictive: Predictive,
+        predict: Callable[[np.ndarray], Predictive],
+        action: Mapping[str, Any],
+    ) -> Estimate:
+        """If some particles are invalid, there is one action, which `predict` predicts anew."""
+        reference = self._reference
+        if predictive.invalid is not None:
+            weights = self._valid_weights(reference.weights, predictive.invalid, action)
+            points = _replacing_invalid(reference.points, weights)
+            reference = Reference(self.belief, self.inputs, self.rough, points, weights)
+            predictive = predict(reference.points)
+        return reference.scored(predictive, self.seed)
 
 
-class ProcessScorer(InformationScorer):
+class ProcessScorer(Scorer):
     """For a Gaussian process, whose hyperparameters need few particles."""
 
-    about_all = False
-
     def __init__(
-        self, belief: Belief, seed: int, inputs: Inputs, process: Process, rough: bool
+        self, belief: Belief, seed: int, rough: bool, inputs: Inputs, process: Process
     ) -> None:
-        self.belief, self.seed, self.process, self.most_invalid = belief, seed, process, 0
-        self.rough = rough
-        self.points = _in_groups(belief, PROCESS_PARTICLES // (8 if rough else 1))[0]
+        super().__init__(belief, seed, rough)
+        self.process = process
+        effort = max(round(belief.settings.estimator.effort * (1 if rough else 8)), 1)
+        self.points = _in_groups(belief, PROCESS_PARTICLES // 8 * effort)[0]
         self.inputs, self.sample = focused(belief, inputs, FEW_INPUTS // (2 if rough else 1), seed)
 
     @cached_property
     def _noise(self) -> np.ndarray:
         return self.process.noise(self.points, self.inputs.columns)
 
-    def _estimate(self, actions: Columns) -> Estimate:
+    def __call__(self, actions: Columns) -> Estimate:
         blocks = blocks_of(actions, len(self.inputs.weights) // 2 + BLOCK)
-        job = "seconds", length(actions), len(self.points), "process"
-        return concatenate(self._each(lambda x: self._scored(take(actions, x)), blocks, job))
+        job = ProcessScorer, length(actions), len(self.points)
+        return self._in_blocks(lambda index: self._scored(take(actions, index)), blocks, job)
 
     def _scored(self, actions: Columns) -> Estimate:
         inputs, count, parts = self.inputs, length(actions), []
@@ -299,12 +374,10 @@ class ProcessScorer(InformationScorer):
         if inputs.threshold is not None:
             variance[:, count:] -= self._noise
         if invalid.any():
-            worst = np.argmax(invalid.sum(axis=0), keepdims=True)
-            table, role = (actions, "candidate") if worst < count else (inputs.columns, "input")
-            where = take(table, worst - count * (worst >= count))
-            weights = _without(invalid.any(axis=1), mean, np.ones(len(mean)), where, role)[1]
-            share = np.mean(weights == 0) * len(self.belief.particles.flat)
-            self.most_invalid = max(self.most_invalid, int(share))
+            worst = int(np.argmax(invalid.sum(axis=0)))
+            table = actions if worst < count else inputs.columns
+            where = action_at(table, worst - count * (worst >= count))
+            weights = self._valid_weights(np.ones(len(mean)), invalid.any(axis=1), where)
             valid = systematic(weights, len(weights), 0.5)
             mean, variance, cross = mean[valid], variance[valid], cross[valid]
         first, second = (

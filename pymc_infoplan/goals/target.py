@@ -8,21 +8,29 @@ chain rule serves instead, with draws of x that share a value of t:
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from scipy import stats
 
 from pymc_infoplan.core.resampling import systematic
-from pymc_infoplan.core.runs import Columns, length, take
+from pymc_infoplan.core.runs import Columns, take
 from pymc_infoplan.eig.estimate import RESOLVED_FROM, Estimate, average
-from pymc_infoplan.errors import ModelError, OptionError
-from pymc_infoplan.goals.goal import Goal
-from pymc_infoplan.goals.information import InformationScorer
+from pymc_infoplan.eig.estimator import Estimator
+from pymc_infoplan.eig.predictive import Predictive
+from pymc_infoplan.errors import ModelError, NotGaussian, OptionError
+from pymc_infoplan.goals.criterion import Approximation, Criterion, Reach
+from pymc_infoplan.goals.gaussian import Covariances
+from pymc_infoplan.goals.reweighted import Gain
+from pymc_infoplan.goals.scorer import Actions, ParticleScorer
 from pymc_infoplan.posterior.belief import Belief
 from pymc_infoplan.problem import Target
 
 MAX_CATEGORIES = 256
+MAX_SEARCHED_CATEGORIES = 16
+"""The search of a design holds few particles for each study, which more categories would split."""
+MAX_COARSENESS = 0.03
+"""Bins mislead once the correction for having few particles in each passes this many nats."""
 CONDITIONAL_COUNTS = (128, 512, 2048)
 """Conditional draws per value of the target; more are taken while the estimate is saturated."""
 CONDITIONAL_ERROR = 0.015
@@ -33,22 +41,64 @@ nat too low, and is marked as a lower bound."""
 
 
 @dataclass(frozen=True)
-class TargetInformation(Goal):
+class TargetInformation(Criterion):
     """Learn about some variables, with the others integrated out."""
 
     names: str | Sequence[str] | None
 
-    def subject(self, belief: Belief) -> Target:
+    has_rough_scorer = False  # bins need all the particles
+
+    def _target(self, belief: Belief) -> Target:
         target = belief.problem.quantities.target(self.names)
         assert target is not None
         return target
 
-    def scorer(self, belief: Belief, seed: int) -> "TargetScorer":
-        return TargetScorer(belief, seed, self.subject(belief))
+    def gain(self, belief: Belief, points: np.ndarray) -> Gain | None:
+        target = self._target(belief)
+        values = target.values(points)
+        if not target.discrete:
+            return partial(_divergence_by_quantile, values[:, 0]) if values.shape[1] == 1 else None
+        codes = np.unique(values, axis=0, return_inverse=True)[1].ravel()
+        if codes.max() >= MAX_SEARCHED_CATEGORIES:
+            return None
+        return lambda index, before, after: _divergence_by_bin(codes[index], before, after)
 
-    def is_direct(self, belief: Belief, actions: Columns) -> bool:
+    def scorer(self, belief: Belief, seed: int, rough: bool = False) -> "TargetScorer":
+        return TargetScorer(belief, seed, self._target(belief))
+
+    def reach(self, belief: Belief, actions: Columns) -> Reach:
         estimate = self.scorer(belief, 0).by_bins(actions)
-        return estimate is not None and not estimate.saturated.any()
+        return Reach.SLOW if estimate is None or estimate.saturated.any() else Reach.DIRECT
+
+    def gaussian(self, belief: Belief) -> Approximation:
+        target = self._target(belief)
+        if target.discrete:
+            raise NotGaussian("the target is discrete")
+        return lambda around, rough: Covariances.of(around, target.values)
+
+
+def _divergence_by_quantile(
+    values: np.ndarray, index: np.ndarray, before: np.ndarray, after: np.ndarray
+) -> np.ndarray:
+    """Each study gets bins of equal mass under its own posterior, which may be narrow already."""
+    order = np.argsort(values[index], axis=1)
+    sorted_weights = np.take_along_axis(before, order, axis=1)
+    levels = np.cumsum(sorted_weights, axis=1) - sorted_weights / 2
+    bins = np.empty(index.shape, dtype=int)
+    np.put_along_axis(bins, order, levels * round(0.75 * np.sqrt(index.shape[1])), axis=1)
+    return _divergence_by_bin(bins, before, after)
+
+
+def _divergence_by_bin(bins: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """The divergence of the bins' masses, with the correction for bias of `eig/pairwise.py`."""
+    members = (bins[..., None] == np.arange(bins.max() + 1)).astype(after.dtype)
+    weighted = before[..., None] * members
+    old, squares = before[:, None] @ members, before[:, None] @ weighted
+    new = after @ members
+    tiny = np.finfo(after.dtype).tiny
+    ratio = (new + tiny) / (old + tiny)
+    scatter = after**2 @ members - 2 * ratio * (after @ weighted) + ratio * (ratio * squares)
+    return np.asarray(np.sum(new * np.log(ratio) - 0.5 * scatter / (new + tiny), axis=2))
 
 
 def bins_of(target: Target, points: np.ndarray, weights: np.ndarray) -> np.ndarray | None:
@@ -70,47 +120,56 @@ def bins_of(target: Target, points: np.ndarray, weights: np.ndarray) -> np.ndarr
     return bins
 
 
-def too_coarse(estimate: Estimate, target: Target, bins: np.ndarray) -> np.ndarray:
-    """Return where an outcome leaves few particles in each bin, or resolves less than one."""
-    sharp = (estimate.mi > np.log(bins.max() + 1) - 2.2) & (not target.discrete)
-    return np.asarray(sharp | (estimate.coarseness > 0.03))
-
-
-class TargetScorer(InformationScorer):
+class TargetScorer(ParticleScorer):
     """Uses bins where they serve, and conditional draws for the other actions."""
 
-    about_all = False
-
     def __init__(self, belief: Belief, seed: int, target: Target) -> None:
-        super().__init__(belief, seed)
+        super().__init__(belief, seed, rough=False)
         self.target = target
         self._conditional: dict[int, np.ndarray] = {}
 
-    def _estimate(self, actions: Columns) -> Estimate:
-        """Return the information that each action gives about the target."""
-        if (estimate := self.by_bins(actions)) is None:
-            return self._by_difference(actions)
-        doubtful = estimate.saturated
-        if self.target.sample_conditional is None or not doubtful.any():
-            return estimate
-        return estimate.replaced(doubtful, self._by_difference(take(actions, doubtful)))
+    def __call__(self, actions: Columns) -> Estimate:
+        estimate = self.by_bins(actions)
+        if estimate is None:
+            estimate = self._by_difference(actions)
+        elif self.target.sample_conditional is not None and estimate.saturated.any():
+            doubtful = estimate.saturated
+            estimate = estimate.replaced(doubtful, self._by_difference(take(actions, doubtful)))
+        return self._with_tails(actions, estimate)
+
+    def together(self, actions: Actions, effort: float = 1) -> Estimate | None:
+        return None if self._bins is None else super().together(actions, effort)
 
     def by_bins(self, actions: Columns) -> Estimate | None:
         """Return the information about the target's bin, marked saturated where it is doubtful."""
-        if (bins := self._bins) is None:
-            return None
-        estimate = self._about(actions, self.points, self.weights, self.estimator, self.seed, bins)
-        estimate.saturation[:] = too_coarse(estimate, self.target, bins)
-        return estimate
+        return None if self._bins is None else super().__call__(actions)
 
     @cached_property
     def _bins(self) -> np.ndarray | None:
         return bins_of(self.target, self.points, self.weights)
 
+    def _estimate(
+        self, predictive: Predictive, weights: np.ndarray, estimator: Estimator
+    ) -> Estimate:
+        bins = self._bins
+        assert bins is not None
+        estimate = estimator.estimate(predictive, weights, self.seed, bins)
+        # An outcome may leave few particles in each bin, or resolve less than one bin.
+        sharp = (estimate.value > np.log(bins.max() + 1) - 2.2) & (not self.target.discrete)
+        return replace(estimate, saturation=1.0 * (sharp | (estimate.coarseness > MAX_COARSENESS)))
+
+    def _about_all(
+        self, actions: Columns, points: np.ndarray, weights: np.ndarray, effort: float, seed: int
+    ) -> Estimate:
+        def estimate(predictive: Predictive, weights: np.ndarray, estimator: Estimator) -> Estimate:
+            return estimator.estimate(predictive, weights, seed, None)
+
+        return self._each(actions, estimate, points, weights, self.estimator.scaled(effort))
+
     def _by_difference(self, actions: Columns) -> Estimate:
         """Use I(y; target) = I(y; all latents) - I(y; the rest | target)."""
-        total = self._about(actions, self.points, self.weights, self.estimator.scaled(4), self.seed)
         draws = self._conditional_draws(CONDITIONAL_COUNTS[0])
+        total = self._about_all(actions, self.points, self.weights, 4, self.seed)
         if not np.ptp(draws, axis=1).any():  # the target determines the particle
             return total
         rest = self._given_target(actions, CONDITIONAL_COUNTS[0])
@@ -121,16 +180,20 @@ class TargetScorer(InformationScorer):
                 count == CONDITIONAL_COUNTS[-1] or rest.saturation[again].min() < 0.16
             ):
                 rest = rest.replaced(again, self._given_target(take(actions, again), count))
+        value = np.maximum(total.value - rest.value, 0)
         saturation = np.maximum(total.saturation, rest.saturation)
-        mi, zeros = np.maximum(total.mi - rest.mi, 0), np.zeros(length(actions))
         if self._is_blurred:
-            saturation[mi > RESOLUTION] = 1.0
-        excess = np.maximum(total.excess - rest.excess, 0)
-        influence = total.influence - rest.influence[:, ::-1]
+            saturation[value > RESOLUTION] = 1.0
         # Where the rest saturates, the two terms fall short by amounts that need not cancel.
-        biases = CONDITIONAL_ERROR * np.minimum(rest.mi, 1), rest.saturation**2 / 2
-        unseen = np.linalg.norm([total.unseen, rest.unseen, *biases], axis=0)
-        both = Estimate(mi, influence, saturation, excess, total.samples, zeros, zeros, unseen)
+        biases = CONDITIONAL_ERROR * np.minimum(rest.value, 1), rest.saturation**2 / 2
+        both = Estimate.of(
+            value,
+            total.influence - rest.influence[:, ::-1],
+            saturation=saturation,
+            excess=np.maximum(total.excess - rest.excess, 0),
+            samples=total.samples,
+            unseen=np.linalg.norm([total.unseen, rest.unseen, *biases], axis=0),
+        )
         return replace(both, floor=RESOLVED_FROM * both.se)
 
     @cached_property
@@ -153,10 +216,10 @@ class TargetScorer(InformationScorer):
         return self._conditional[count]
 
     def _given_target(self, actions: Columns, count: int) -> Estimate:
-        estimator, equal = self.estimator.scaled(1 / 16), np.full((1, count), 1 / count)
+        equal = np.full((1, count), 1 / count)
         return average(
             [
-                self._about(actions, points, self._merged(points, equal), estimator, self.seed + i)
+                self._about_all(actions, points, self._merged(points, equal), 1 / 16, self.seed + i)
                 for i, points in enumerate(self._conditional_draws(count), start=1)
             ]
         )

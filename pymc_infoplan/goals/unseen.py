@@ -12,12 +12,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_infoplan.core.resampling import systematic
-from pymc_infoplan.core.runs import Columns, take
+from pymc_infoplan.core.runs import Columns, blocks_of, take
 from pymc_infoplan.eig.estimate import Estimate
 from pymc_infoplan.eig.estimator import simulated
 from pymc_infoplan.eig.reduction import reduced
 from pymc_infoplan.errors import ModelError
-from pymc_infoplan.goals.focus import blocks_of
 from pymc_infoplan.posterior.belief import Belief
 from pymc_infoplan.posterior.tails import with_tails
 
@@ -54,18 +53,18 @@ class TailSample:
 
         If the score is `about_all` latents, and the particles showed none of it, it is mended too.
         """
-        hidden = np.zeros(len(estimate.mi))
-        faint = np.flatnonzero(estimate.mi < FAINT_NATS)
+        hidden = np.zeros(len(estimate.value))
+        faint = np.flatnonzero(estimate.value < FAINT_NATS)
         some = take(actions, faint)
         for block in blocks_of(some, 256) if self.count and len(faint) else ():
             # The model need not hold so far out, and then its tails say nothing.
             with suppress(ModelError):
                 hidden[faint[block]] = self._information(take(some, block))
-        missed = about_all & (estimate.mi < hidden / 100)
-        error = np.maximum(hidden - estimate.mi / 2, 0) / 2
+        missed = about_all & (estimate.value < hidden / 100)
+        error = np.maximum(hidden - estimate.value / 2, 0) / 2
         return replace(
             estimate,
-            mi=np.where(missed, hidden, estimate.mi),
+            value=np.where(missed, hidden, estimate.value),
             unseen=np.hypot(estimate.unseen, error),
         )
 

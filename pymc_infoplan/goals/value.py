@@ -8,32 +8,31 @@
        value = the value of the regression's choices + E_y[their loss under p(latents | y)]
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pymc_infoplan.core.progress import progress
 from pymc_infoplan.core.resampling import systematic
-from pymc_infoplan.core.runs import Columns, Run, action_at, described, distinct, key, length, take
-from pymc_infoplan.eig.estimate import concatenate
+from pymc_infoplan.core.runs import Columns, Run, action_at, length
+from pymc_infoplan.eig.estimate import Estimate, concatenate, difference
 from pymc_infoplan.eig.estimator import simulated
-from pymc_infoplan.eig.joint import Joint
-from pymc_infoplan.eig.pooled import PooledEstimator
-from pymc_infoplan.eig.predictive import Predictive
+from pymc_infoplan.eig.joint import Replicates, joined
 from pymc_infoplan.eig.value.regression import Fit, Readings, regressed
 from pymc_infoplan.eig.value.reweighting import Scenarios, reweighted
-from pymc_infoplan.eig.value.stakes import Bracket, Stakes, Valuation
-from pymc_infoplan.errors import ActionError, ModelError
+from pymc_infoplan.eig.value.stakes import Bracket, Stakes
+from pymc_infoplan.errors import ModelError
+from pymc_infoplan.goals.scorer import ROUGH_PARTICLES, Actions, Scorer, replicates, valid_weights
 from pymc_infoplan.posterior.belief import Belief
 from pymc_infoplan.posterior.tails import with_tails
-from pymc_infoplan.smc.particles import merge_copies
+from pymc_infoplan.smc.particles import Particles, merge_copies
 
-Actions = Sequence[Mapping[str, Any]]
-
+OUTCOMES = 2048
+"""How many outcomes are simulated for an action whose outcomes cannot be summed."""
 SHARP, HOPELESS = 1 / 100, 1 / 3
 """One over the effective sample from which regression is tried, and reweighting no longer is."""
 PRECISE = 0.035
@@ -50,13 +49,14 @@ COARSE = 0.03
 def with_rare_losses(belief: Belief, name: str) -> Belief:
     """Return the belief with a weighted sample of its far tails, where a large loss may lie."""
     function = belief.problem.quantities.choices(name)[1]
-    kept = belief.predictions.get(("tails", name))
-    if kept is None or kept[0] is not belief.particles:
+
+    def widened() -> Particles:
         _, utilities, weights = utilities_of(belief, name)
         means = weights @ utilities
-        found = with_tails(belief, lambda x: np.ptp(function(x) - means, axis=1), TAIL_POINTS)
-        kept = belief.predictions["tails", name] = belief.particles, found.particles
-    return belief.with_particles(kept[1])
+        stake = lambda points: np.ptp(function(points) - means, axis=1)  # noqa: E731
+        return with_tails(belief, stake, TAIL_POINTS).particles
+
+    return belief.with_particles(belief.memo.derived("tails", name, widened))
 
 
 def utilities_of(belief: Belief, name: str) -> tuple[pd.Index, np.ndarray, np.ndarray]:
@@ -74,142 +74,116 @@ def utilities_of(belief: Belief, name: str) -> tuple[pd.Index, np.ndarray, np.nd
     return labels, utilities, weights
 
 
-@dataclass(frozen=True, eq=False)
-class _Group:
-    """The replicates of one action."""
+def _stakes(belief: Belief, utility: str, seed: int, rough: bool) -> tuple[np.ndarray, Stakes]:
+    """Return the particles that have weight, or a rough sample of them, in two halves."""
+    widened = with_rare_losses(belief, utility)
+    _, utilities, weights = utilities_of(widened, utility)
+    particles, rng = widened.particles, np.random.default_rng(seed)
+    if rough:
+        # A particle is kept with a chance that grows with its stake, so rare losses stay.
+        sizes = np.ptp(utilities - weights @ utilities, axis=1)
+        chances = weights * (1 + sizes / (weights @ sizes or 1.0))
+        picks = systematic(chances, 2 * ROUGH_PARTICLES, rng.random())
+        counts = np.bincount(picks, minlength=len(weights))
+        weights = weights * counts / np.where(chances > 0, chances, 1.0)
+    if not belief.problem.discrete:
+        weights = merge_copies(particles.flat, weights.reshape(particles.chains, -1)).ravel()
+    # Relatives are neighbours, so the halves of a population are nearly independent.
+    kept = np.flatnonzero(weights > 1e-15)
+    second = kept % particles.draws >= particles.draws // 2
+    if second.all() or not second.any():
+        kept = np.resize(kept, max(len(kept), 2))
+        second = np.arange(len(kept)) >= len(kept) // 2
+    # Rival models' shares are not sampled, so each batch of neighbours holds all the models.
+    population, place = np.divmod(kept, particles.draws)
+    chain, stratum = np.divmod(population, len(particles.strata))
+    order = np.lexsort([rng.random(len(kept)), place, chain, second])
+    kept = kept[order]
+    stakes = Stakes(utilities[kept], weights[kept] / weights[kept].sum(), int(np.sum(~second)))
+    if len(particles.strata) > 1:
+        stakes = stakes.with_uncertain(stratum[order], np.nan_to_num(particles.masses_se))
+    return np.asfortranarray(particles.flat[kept]), stakes
 
-    action: dict[str, Any]
-    predictive: Predictive
-    count: int
 
+class UtilityScorer(Scorer):
+    """Scores what actions add to `earlier` ones, on particles that each have their utilities.
 
-def _joint(groups: Sequence[_Group]) -> Predictive:
-    runs = [x.predictive for x in groups for _ in range(x.count)]
-    return runs[0] if len(runs) == 1 else Joint(runs)
+    There are earlier ones only if outcomes are independent given a particle.
+    """
 
+    def __init__(
+        self, belief: Belief, seed: int, rough: bool, utility: str, earlier: Actions
+    ) -> None:
+        super().__init__(belief, seed, rough)
+        self.utility = utility
+        self.earlier = earlier
+        self.points, self.stakes = _stakes(belief, utility, seed, rough)
 
-@dataclass(eq=False)
-class ValueScorer:
-    """Values what actions add to the `earlier` ones. Outcomes must be independent given a point."""
+    @abstractmethod
+    def _added(self, groups: Sequence[Replicates], thorough: bool) -> Estimate:
+        """Return what runs add, for which every particle is valid."""
 
-    belief: Belief
-    utility: str
-    points: np.ndarray
-    stakes: Stakes
-    earlier: Actions
-    seed: int
-    outcomes: int
-    informs: bool
-    """Whether `mi` is estimated too."""
-    thorough: bool
-    most_invalid: int = 0
-
-    @classmethod
-    def of(
-        cls,
-        belief: Belief,
-        utility: str,
-        earlier: Actions,
-        seed: int,
-        outcomes: int,
-        informs: bool,
-        thorough: bool,
-        most: int | None = None,
-    ) -> "ValueScorer":
-        """Take the particles that have weight, or a sample of `most`, in two halves."""
-        widened = with_rare_losses(belief, utility)
-        _, utilities, weights = utilities_of(widened, utility)
-        particles, rng = widened.particles, np.random.default_rng(seed)
-        if most is not None:
-            # A particle is kept with a chance that grows with its stake, so rare losses stay.
-            stakes = np.ptp(utilities - weights @ utilities, axis=1)
-            chances = weights * (1 + stakes / (weights @ stakes or 1.0))
-            picks = np.bincount(systematic(chances, most, rng.random()), minlength=len(weights))
-            weights = weights * picks / np.where(chances > 0, chances, 1.0)
-        if not belief.problem.discrete:
-            weights = merge_copies(particles.flat, weights.reshape(particles.chains, -1)).ravel()
-        # Relatives are neighbours, so the halves of a population are nearly independent.
-        kept = np.flatnonzero(weights > 1e-15)
-        second = kept % particles.draws >= particles.draws // 2
-        if second.all() or not second.any():
-            kept = np.resize(kept, max(len(kept), 2))
-            second = np.arange(len(kept)) >= len(kept) // 2
-        # Rival models' shares are not sampled, so each batch of neighbours holds all the models.
-        population, place = np.divmod(kept, particles.draws)
-        chain, stratum = np.divmod(population, len(particles.strata))
-        kept = kept[order := np.lexsort([rng.random(len(kept)), place, chain, second])]
-        stakes = Stakes(utilities[kept], weights[kept] / weights[kept].sum(), int(np.sum(~second)))
-        if len(particles.strata) > 1:
-            stakes = stakes.with_uncertain(stratum[order], np.nan_to_num(particles.masses_se))
-        points = np.asfortranarray(particles.flat[kept])
-        return cls(belief, utility, points, stakes, earlier, seed, outcomes, informs, thorough)
-
-    def __call__(self, actions: Columns) -> Valuation:
-        parts, count, known = [], length(actions), dict[str, Valuation]()
+    def __call__(self, actions: Columns) -> Estimate:
+        parts, count = [], length(actions)
         with progress("Scoring", count, self.belief.settings.progressbar and count > 64) as advance:
             for index in range(count):
-                if (name := key(action := action_at(actions, index))) not in known:
-                    known[name] = self.together([action])
-                parts.append(known[name])
+                parts.append(self._scored([action_at(actions, index)], thorough=False))
                 advance(1)
         return concatenate(parts)
 
-    def together(self, actions: Actions) -> Valuation:
-        """Return what these actions add jointly, as the estimate of one."""
-        groups = self._grouped(actions)
+    def together(self, actions: Actions, effort: float = 1) -> Estimate | None:
+        return self._scored(actions, effort >= 1) if self.belief.problem.memoryless else None
+
+    def _scored(self, actions: Actions, thorough: bool) -> Estimate:
+        groups = replicates(self.belief, self.points, actions)
         for group in (*self._earlier, *groups):
             if (invalid := group.predictive.invalid) is not None and invalid.any():
-                other = self._without(invalid[0], group.action)
-                found = other.together(actions)
-                # Points of the far tails have little weight, and count for as little.
-                share = self.stakes.weights @ invalid[0]
-                count = min(round(share * len(self.points)), int(invalid.sum()))
-                self.most_invalid = max(self.most_invalid, count + other.most_invalid)
-                return found
-        bracket, fit = self._bracket(groups)
-        return bracket.valuation(self.stakes, *self._information(groups, fit))
+                self._valid_weights(self.stakes.weights, invalid, group.action)
+                for half in self.stakes.halves:
+                    valid_weights(self.stakes.weights[half], invalid[0, half], group.action)
+                return self._with_only(~invalid[0])._scored(actions, thorough)
+        return self._added(groups, thorough)
 
-    def _grouped(self, actions: Actions) -> list[_Group]:
-        problem, history, groups = self.belief.problem, self.belief.history, []
-        for columns, repeats in distinct(actions) if actions else ():
-            for place, count in enumerate(repeats):
-                one = take(columns, slice(place, place + 1))
-                predictive = problem.predict(self.points, history, one, whole=True)
-                groups.append(_Group(action_at(one, 0), predictive, int(count)))
-        return groups
-
-    def _without(self, invalid: np.ndarray, action: Mapping[str, Any]) -> "ValueScorer":
-        old, valid = self.stakes, ~invalid
-        if not all(valid[half].any() for half in old.halves):
-            raise ActionError(
-                f"At {described(action)} the outcome's parameters are invalid or NaN for all or "
-                "nearly all the particles. Leave that candidate out."
-            )
-        weights, middle = old.weights[valid], int(valid[: old.middle].sum())
-        stakes = Stakes(old.utilities[valid], weights / weights.sum(), middle, old.doubt)
-        points = np.asfortranarray(self.points[valid])
-        return replace(self, points=points, stakes=stakes, most_invalid=0)
+    def _with_only(self, valid: np.ndarray) -> "UtilityScorer":
+        other, old = object.__new__(type(self)), self.stakes
+        # What was worked out for all the particles is left behind.
+        vars(other).update({x: v for x, v in vars(self).items() if not x.startswith("_")})
+        weights = old.weights[valid] / old.weights[valid].sum()
+        other.stakes = Stakes(
+            old.utilities[valid], weights, int(valid[: old.middle].sum()), old.doubt
+        )
+        other.points = np.asfortranarray(self.points[valid])
+        return other
 
     @cached_property
-    def _earlier(self) -> list[_Group]:
-        return self._grouped(self.earlier)
+    def _earlier(self) -> list[Replicates]:
+        return replicates(self.belief, self.points, self.earlier)
 
-    def _seed(self, place: int) -> int:
-        """Return a seed that leaves room for one more for each run."""
-        return self.seed + 2**20 * place
-
-    @cached_property
-    def _scenarios(self) -> Scenarios:
-        earlier = _joint(self._earlier) if self.earlier else None
-        return Scenarios.of(self.stakes, earlier, self.outcomes, self._seed(0))
-
-    def _readings(self, groups: Sequence[_Group], first: int) -> list[Readings]:
+    def _readings(self, groups: Sequence[Replicates], first: int) -> list[Readings]:
         weights, found = self.stakes.weights, []
         for place, group in enumerate(groups, first + 3):
             everyone = np.tile(np.arange(len(weights)), group.count)
             outcomes = simulated(group.predictive, everyone, self._seed(place))[0]
             found.append(Readings(outcomes.reshape(group.count, len(weights), -1), weights))
         return found
+
+    def _seed(self, place: int) -> int:
+        """Return a seed that leaves room for one more for each run."""
+        return self.seed + 2**20 * place
+
+
+class ValueScorer(UtilityScorer):
+    """Scores the expected value of sample information."""
+
+    def _added(self, groups: Sequence[Replicates], thorough: bool) -> Estimate:
+        return self._bracket(groups, thorough).valuation(self.stakes)
+
+    @cached_property
+    def _scenarios(self) -> Scenarios:
+        earlier = joined(self._earlier) if self.earlier else None
+        # With earlier runs, each outcome has weights of its own, and so costs more.
+        effort = self.belief.settings.estimator.effort / (8 if self.rough else 2 if earlier else 1)
+        return Scenarios.of(self.stakes, earlier, max(int(OUTCOMES * effort), 16), self._seed(0))
 
     @cached_property
     def _earlier_readings(self) -> list[Readings]:
@@ -219,43 +193,33 @@ class ValueScorer:
     def _earlier_fit(self) -> Fit:
         return Fit.of(self.stakes, self._earlier_readings)
 
-    def _bracket(self, groups: Sequence[_Group]) -> tuple[Bracket, Fit | None]:
-        """Return the most precise figure, and the regression if the outcomes are sharp."""
+    def _bracket(self, groups: Sequence[Replicates], thorough: bool) -> Bracket:
+        """Return the most precise figure. If `thorough`, a mere lower bound is mended."""
         stakes, direct, collision = self.stakes, None, 1.0
-        reweight = partial(reweighted, stakes, self._scenarios, _joint(groups), self._seed(1))
+        reweight = partial(reweighted, stakes, self._scenarios, joined(groups), self._seed(1))
         if not self.earlier or self._scenarios.verdicts.collision.mean() < HOPELESS:
             direct, collision = reweight()
             if collision < SHARP:
-                return direct, None
+                return direct
         readings = [*self._earlier_readings, *self._readings(groups, len(self._earlier))]
         fit = Fit.of(stakes, readings)
         # With no earlier runs, the plain figure is an upper bound and the crossed one a lower.
         highest = 1.0 if direct is None or self.earlier else direct.plain + 2 * direct.unseen
-        best = regressed(stakes, self._earlier_fit, fit, highest)
+        best = bound = regressed(stakes, self._earlier_fit, fit, highest)
         if direct is not None and (collision < HOPELESS or not self.earlier):
-            if fit.size == 1 and direct.crossed > best.plain + best.noise:
+            if fit.size == 1 and direct.crossed > bound.plain + bound.noise:
                 direct = reweight(smooth=False)[0]
-            if direct.crossed > best.plain + 3 * np.hypot(best.noise, direct.noise):
+            if direct.crossed > bound.plain + 3 * np.hypot(bound.noise, direct.noise):
                 # The regression cannot follow the utility, and the nearest particles do better.
                 gap = max(direct.plain - direct.crossed, 0.0)
-                bound = replace(direct, plain=direct.crossed, shortfall=gap)
-                return direct if collision < HOPELESS else bound, fit
-            if collision < HOPELESS and direct.se < best.se:
-                return self._mended(direct, best, groups, readings, fit), fit
-        return self._mended(best, best, groups, readings, fit), fit
-
-    def _mended(
-        self,
-        best: Bracket,
-        bound: Bracket,
-        groups: Sequence[_Group],
-        readings: Sequence[Readings],
-        fit: Fit,
-    ) -> Bracket:
-        """Return the `best` figure so far if it will do. Otherwise add to the regression's `bound`
-        what its choices lose, and take off what those after the earlier runs lose."""
-        if not (self.thorough and bound.shortfall > bound.noise and best.se > PRECISE):
+                nearest = replace(direct, plain=direct.crossed, shortfall=gap)
+                return direct if collision < HOPELESS else nearest
+            if collision < HOPELESS and direct.se < bound.se:
+                best = direct
+        if not (thorough and bound.shortfall > bound.noise and best.se > PRECISE):
             return best
+
+        # Add what the regression's choices lose, and take off what those after the earlier runs do.
         lost, error = self._loss([*self._earlier, *groups], readings, fit)
         if self.earlier:
             before, other = self._loss(self._earlier, self._earlier_readings, self._earlier_fit)
@@ -264,7 +228,7 @@ class ValueScorer:
         return Bracket(value, value, bound.influence, bound.promise, error)
 
     def _loss(
-        self, groups: Sequence[_Group], readings: Sequence[Readings], fit: Fit
+        self, groups: Sequence[Replicates], readings: Sequence[Readings], fit: Fit
     ) -> tuple[float, float]:
         """Return the mean loss of the regression's choices, and its standard error.
 
@@ -295,36 +259,31 @@ class ValueScorer:
 
     def _told(self, runs: Sequence[Run], turn: int, rng: np.random.Generator) -> np.ndarray:
         """Return the mean utilities (K,) once one chain has been told some runs."""
-        belief, particles = self.belief, self.belief.particles
-        quiet = replace(belief, settings=replace(belief.settings, progressbar=False))
-        chain = quiet.with_particles(particles.chain(turn % particles.chains))
-        _, utilities, weights = utilities_of(chain.observe(runs, rng)[0], self.utility)
+        later = self.belief.quiet_chain(turn).observe(runs, rng)[0]
+        _, utilities, weights = utilities_of(later, self.utility)
         return np.asarray(weights @ utilities / self.stakes.scale)
 
-    def _about_best(self, groups: Sequence[_Group], fit: Fit | None) -> tuple[float, float, bool]:
-        stakes, given = self.stakes, self.belief.settings.estimator
-        estimator = given if isinstance(given, PooledEstimator) else PooledEstimator()
-        found = estimator.estimate(_joint(groups), stakes.weights[None], self.seed, stakes.best)
-        if fit is None or (found.coarseness[0] < COARSE and self._is_spread(groups)):
-            return float(found.mi[0]), float(found.se[0]), False
-        return fit.information(stakes), float(np.sqrt(stakes.square)), True
 
-    def _is_spread(self, groups: Sequence[_Group]) -> bool:
-        """Return whether outcomes leave weight on more than the particles that produced them."""
-        few = Scenarios.of(self.stakes, _joint(groups), 64, self._seed(0))
-        return bool(few.verdicts.collision.mean() < HOPELESS)
+class BestChoiceScorer(UtilityScorer):
+    """Scores the information about which choice is best."""
+
+    def _added(self, groups: Sequence[Replicates], thorough: bool) -> Estimate:
+        both = self._about_best([*self._earlier, *groups])
+        return difference(both, self._about_earlier) if self.earlier else both
 
     @cached_property
-    def _earlier_information(self) -> tuple[float, float, bool]:
-        sharp = self._scenarios.verdicts.collision.mean() >= SHARP
-        return self._about_best(self._earlier, self._earlier_fit if sharp else None)
+    def _about_earlier(self) -> Estimate:
+        return self._about_best(self._earlier)
 
-    def _information(self, groups: Sequence[_Group], fit: Fit | None) -> tuple[float, float, bool]:
-        """Return the information about the best choice, its error, and whether it is a bound."""
-        if not self.informs or not self.stakes.best.any():
-            return 0.0, 0.0, False
-        mi, se, saturated = self._about_best([*self._earlier, *groups], fit)
-        if not self.earlier:
-            return mi, se, saturated
-        before, other, _ = self._earlier_information
-        return max(mi - before, 0.0), float(np.hypot(se, other)), saturated
+    def _about_best(self, groups: Sequence[Replicates]) -> Estimate:
+        stakes, estimator = self.stakes, self.belief.settings.estimator
+        if not stakes.best.any():
+            return Estimate.of(np.zeros(1))
+        predictive = joined(groups)
+        collision = Scenarios.of(stakes, predictive, 64, self._seed(0)).verdicts.collision.mean()
+        if collision < HOPELESS:
+            found = estimator.estimate(predictive, stakes.weights[None], self.seed, stakes.best)
+            if collision < SHARP or found.coarseness[0] < COARSE:
+                return Estimate.of(found.value, unseen=found.se)
+        bound = Fit.of(stakes, self._readings(groups, 0)).information(stakes)
+        return Estimate.of(np.array([bound]), unseen=np.sqrt(stakes.square), saturation=1)

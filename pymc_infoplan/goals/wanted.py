@@ -24,11 +24,13 @@ Outcomes = Bins | list[Features]
 class Wanted:
     """The new outcomes at some inputs of one kind, and the samples of them that get tables."""
 
-    def __init__(self, blocks: list[Outcomes], shares: np.ndarray, seed: int, rough: bool) -> None:
+    def __init__(
+        self, blocks: list[Outcomes], shares: np.ndarray, seed: int, effort: float
+    ) -> None:
         self.blocks, self.shares, self.seed = blocks, shares, seed
         bins = [x for x in blocks if isinstance(x, Bins)]
         self.outline = Outline(bins) if len(bins) == len(blocks) else None
-        self.thrift = 4 if rough else 1
+        self.effort = effort
         self._samples: dict[int, tuple[Sample, Bins]] = {}
 
     @property
@@ -59,16 +61,16 @@ class Wanted:
                 terms, shape = tables.between_answers(found, own), (len(found.probs), SPLITS)
                 return terms.mean(self.shares), terms.value, np.zeros(shape)
             rows = 1 if cells[0] == 1 else FINE_BINS if cells[1] == 1 else BINS
-            sample, some = self._sample(
-                min(max(TABLE_WORK // (rows * cells[1]), 8), 28) // self.thrift, own
-            )
+            count = np.clip(TABLE_WORK // (rows * cells[1]), 8, 28)
+            sample, some = self._sample(max(int(count * self.effort), 2), own)
             first, rest = (
                 dependence.correlated(found, own),
                 tables.beyond_correlation(found, some),
             )
         else:
             left, right = _features(found), self.features
-            sample = sampled(self.shares, self._sizes, VECTOR_TABLES // self.thrift, self.seed)
+            count = max(int(VECTOR_TABLES * self.effort), 2)
+            sample = sampled(self.shares, self._sizes, count, self.seed)
             first = _pairs(vectors.canonical, left, right, weights)
             rest = _pairs(vectors.beyond_canonical, left, [right[i] for i in sample.index], weights)
         terms = first.mean(self.shares) + rest.mean(sample.weights)

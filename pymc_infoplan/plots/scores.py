@@ -7,9 +7,9 @@ import pandas as pd
 
 from pymc_infoplan.core.labels import elements
 from pymc_infoplan.core.runs import Columns, Runs, matches, stack
-from pymc_infoplan.design.search import Choice
-from pymc_infoplan.eig.value.stakes import Valuation
+from pymc_infoplan.goals.criterion import Criterion
 from pymc_infoplan.plots.style import ABOVE, LEGEND_INCHES, axis_scale, legend_beside, literal
+from pymc_infoplan.search.choice import Choice
 
 MAX_BARS, MAX_CURVES = 25, 8
 CHOSEN = {"marker": "*", "s": 220, "color": "C1", "edgecolor": "k", "zorder": 5, "label": "chosen"}
@@ -26,27 +26,20 @@ def components(actions: Columns) -> dict[str, np.ndarray]:
     return found
 
 
-def plot_plan(choice: Choice, runs: Runs, per_cost: bool, ax: Any) -> Any:
+def plot_plan(choice: Choice, criterion: Criterion, runs: Runs, per_cost: bool, ax: Any) -> Any:
     """Draw the scores in the form that suits the inputs which vary."""
     from matplotlib import pyplot
 
-    estimate = choice.estimate
-    if isinstance(estimate, Valuation):
-        height, se, bound = (
-            estimate.value - choice.costs * per_cost,
-            estimate.se,
-            estimate.shortfall > 0,
-        )
-        title = "value less cost" if per_cost else "value of information"
-    else:
-        divisor = choice.costs if per_cost else 1.0
-        height, se, bound = estimate.mi / divisor, estimate.se / divisor, estimate.saturated
-        title = "information per unit cost" if per_cost else "information (nats)"
+    estimate, objective, title = choice.estimate, criterion.objective, criterion.label
+    height, se = criterion.unit * estimate.value, criterion.unit * estimate.se
+    if per_cost:
+        height, se = objective.net(height, choice.costs), se * objective.slope(choice.costs)
+        title = criterion.net_label
     scores = pd.DataFrame(
         {
             "mi": np.where(np.isfinite(height), height, np.nan),
             "error": np.nan_to_num(2 * se, posinf=0),
-            "bound": bound,
+            "bound": estimate.is_bound,
             "barred": np.isneginf(choice.utility),
             "chosen": np.any([matches(choice.table.columns, run.action) for run in runs], axis=0),
         }

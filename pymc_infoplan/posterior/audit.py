@@ -182,7 +182,7 @@ class Auditor:
             counted, unsettled = self._counted(particles, k, space, PRECISE, rng)
         later = belief.with_particles(counted or particles)
         if later.particles.points is belief.particles.points and self.problem.memoryless:
-            later.predictions.update(belief.predictions)
+            later.memo.take_over(belief.memo)
         return later, gained and counted is None
 
     def _neglected(self, modes: Modes, belief: Belief, k: int, space: Space) -> Modes:

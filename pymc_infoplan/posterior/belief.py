@@ -1,5 +1,6 @@
 """What is believed after some runs: an immutable value, from which later beliefs derive."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from pymc_infoplan.core.progress import Advance, progress
 from pymc_infoplan.core.runs import Run, Runs, described, stack
 from pymc_infoplan.eig.estimator import Estimator, simulated
 from pymc_infoplan.errors import ActionError, OutcomeError
+from pymc_infoplan.posterior.memo import Memo
 from pymc_infoplan.problem import Problem
 from pymc_infoplan.smc.particles import Particles
 from pymc_infoplan.smc.tempering import MAX_STAGES, SMCInfo, update
@@ -33,8 +35,7 @@ class Belief:
     particles: Particles
     history: tuple[Run, ...]
     settings: Settings
-    predictions: dict[Any, Any] = field(default_factory=dict, init=False)
-    """What these very points predict, by block, and at what cost. It changes no result."""
+    memo: Memo = field(default_factory=Memo, init=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Belief, (self.problem, self.particles, self.history, self.settings)
@@ -68,7 +69,7 @@ class Belief:
         )
         later = Belief(problem, particles, (*history, *runs), settings)
         if problem.memoryless and particles.points is self.particles.points:
-            later.predictions.update(self.predictions)
+            later.memo.take_over(self.memo)
         return later, report
 
     def refusal(self, runs: Runs, report: SMCInfo) -> OutcomeError:
@@ -98,6 +99,25 @@ class Belief:
         weights = self.particles.weights.ravel()
         points = self.particles.flat[rng.choice(len(weights), 32, p=weights / weights.sum())]
         return self.outcome_at(points, action, rng)
+
+    def simulated_runs(
+        self, points: np.ndarray, actions: Sequence[Mapping[str, Any]], rng: np.random.Generator
+    ) -> list[Run]:
+        """Return runs whose outcomes come from the first of the points, wherever that is valid."""
+        runs: list[Run] = []
+        for action in actions:
+            so_far = replace(self, history=(*self.history, *runs))
+            runs.append(so_far.outcome_at(points, dict(action), rng))
+        return runs
+
+    def quiet_chain(self, index: int | None) -> "Belief":
+        """Return this belief without progress bars, as one of its chains holds it, or all."""
+        particles = self.particles
+        if index is not None:
+            particles = particles.chain(index % particles.chains)
+        return replace(
+            self, particles=particles, settings=replace(self.settings, progressbar=False)
+        )
 
     def outcome_at(
         self, points: np.ndarray, action: dict[str, Any], rng: np.random.Generator

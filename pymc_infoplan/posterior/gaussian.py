@@ -26,7 +26,6 @@ from pymc_infoplan.eig.fisher import STEP, fisher_factors, slopes
 from pymc_infoplan.eig.predictive import Predictive
 from pymc_infoplan.errors import NotGaussian
 from pymc_infoplan.posterior.belief import Belief
-from pymc_infoplan.problem import Target
 
 MAX_LATENTS = 2000
 MAX_POINTS = 4000
@@ -61,12 +60,9 @@ class Frame:
         self,
         belief: Belief,
         rng: np.random.Generator,
-        target: Target | None,
         most: int = MAX_POINTS,
     ) -> None:
         self.belief, self.smooth = belief, belief.problem.smooth(belief.history)
-        if target is not None and target.discrete:
-            raise NotGaussian("the target is discrete")
         particles, self.size = belief.particles, belief.particles.flat.shape[1]
         if self.size > MAX_LATENTS:
             raise NotGaussian(f"it takes {MAX_LATENTS:,} latents, and there are {self.size:,}")

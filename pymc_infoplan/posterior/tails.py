@@ -208,7 +208,7 @@ class _RareEvents:
         for column in np.flatnonzero(density.categories):
             masses = np.bincount(points[:, column].astype(int), weights, density.categories[column])
             for state in np.flatnonzero(masses < min(RARE_STATE, 0.1 / len(masses))):
-                self.states.append((column, state))
+                self.states.append((int(column), int(state)))
                 shifts = np.vstack([shifts, np.eye(len(sd))[column] * (state - masses.argmax())])
         self.shifts = shifts
 

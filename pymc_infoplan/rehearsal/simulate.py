@@ -14,7 +14,6 @@ import xarray as xr
 
 from pymc_infoplan.core.labels import find_element
 from pymc_infoplan.core.progress import progress
-from pymc_infoplan.design.batches import MAX_BATCH
 from pymc_infoplan.errors import OptionError, listed, name_list, positive, warn, whole_number
 from pymc_infoplan.planner import Planner, StopFunction, study_of, with_study
 from pymc_infoplan.rehearsal.bounds import why_no_bounds
@@ -23,6 +22,7 @@ from pymc_infoplan.rehearsal.replicate import Experiment, Metric, Part, Replicat
 from pymc_infoplan.rehearsal.result import Rehearsal
 from pymc_infoplan.rehearsal.truths import MAX_DRAWS, check_values, read_scenarios, read_truths
 from pymc_infoplan.rehearsal.workers import run_replicates
+from pymc_infoplan.search.batches import MAX_BATCH
 from pymc_infoplan.study.state import RandomSeed, seed_from
 from pymc_infoplan.study.study import Study
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from pymc_infoplan.goals.prediction_target import Predictions, weighted_inputs
 from pymc_infoplan.study.options import Specification
-from pymc_infoplan.study.predictions import Predictions, weighted_inputs
 
 
 def with_bases(spec: Specification, model: Any) -> Specification:

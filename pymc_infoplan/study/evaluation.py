@@ -6,12 +6,11 @@ import numpy as np
 import pandas as pd
 
 from pymc_infoplan.core.runs import Run, action_at, stack
-from pymc_infoplan.design.batches import MAX_BATCH, evaluate, read_method
-from pymc_infoplan.design.constraints import Constraints
-from pymc_infoplan.design.design import Design
 from pymc_infoplan.design.rules import Pick
 from pymc_infoplan.design.tables import Table
 from pymc_infoplan.errors import ActionError
+from pymc_infoplan.search.batches import MAX_BATCH, evaluate
+from pymc_infoplan.search.design import Design
 from pymc_infoplan.study.course import rolled
 from pymc_infoplan.study.state import Purpose
 from pymc_infoplan.study.study import Study, View
@@ -20,7 +19,7 @@ from pymc_infoplan.study.tell import priced
 
 def evaluated(study: Study, view: View, design: Any, method: Any) -> Design:
     """Return the design for a call of `Planner.evaluate`."""
-    method, table = read_method(method), _read(study, view, design)
+    table = _read(study, view, design)
     runs = [Run("", action_at(table.columns, i), {}, np.nan) for i in range(len(table.labels))]
     if table.carries:
         runs = rolled(study.state, table.carries, runs)
@@ -32,8 +31,7 @@ def evaluated(study: Study, view: View, design: Any, method: Any) -> Design:
         picks.append(
             Pick(index, dict(run.action), label, priced([run], ahead, view(ahead))[0].cost)
         )
-    request = study.request(len(picks), lambda picks: Constraints(), ())
-    return evaluate(request, table, picks, method, study.state.rng(Purpose.ASK))
+    return evaluate(table, picks, study.back_ends(method, study.state.rng(Purpose.ASK)))
 
 
 def _read(study: Study, view: View, design: Any) -> Table:

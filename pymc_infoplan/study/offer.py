@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pymc_infoplan.core.runs import Runs, stack
-from pymc_infoplan.design.box import Box, Ranges
+from pymc_infoplan.design.box import Box, Ranges, carries_of
 from pymc_infoplan.design.carry import Carries, repeated
 from pymc_infoplan.design.failures import Failures
 from pymc_infoplan.design.tables import Table
@@ -27,13 +27,6 @@ class Offer:
     carried: Mapping[str, Any]
     used: Runs
     failures: Failures
-
-
-def carries_of(candidates: Any) -> Carries:
-    """Return the carried inputs of any candidates."""
-    return getattr(
-        Ranges.of(candidates) if isinstance(candidates, Box) else candidates, "carries", {}
-    )
 
 
 def with_carries(candidates: Table | Box, carries: Carries) -> Table | Box:

@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast, get_args
 
 import numpy as np
 import pandas as pd
@@ -13,8 +13,7 @@ from pymc_infoplan.core.discrepancy import Discrepancy
 from pymc_infoplan.core.labels import as_series, check_order
 from pymc_infoplan.core.rows import ROW, Rows, row_index
 from pymc_infoplan.core.runs import RESERVED, Columns, action_at, by_measure, measured, take
-from pymc_infoplan.design.ahead.planning import MAX_HORIZON
-from pymc_infoplan.design.box import Box, Ranges
+from pymc_infoplan.design.box import Box, Ranges, carries_of
 from pymc_infoplan.design.carry import Carries, check_sources, following
 from pymc_infoplan.design.constraints import Constraints
 from pymc_infoplan.design.ordering import Ordering
@@ -34,7 +33,8 @@ from pymc_infoplan.goals.decision import Decision
 from pymc_infoplan.model.preparing import problem_for
 from pymc_infoplan.posterior.belief import Settings
 from pymc_infoplan.problem import Problem, ProblemSource, Schema, Setup, problem_of
-from pymc_infoplan.study.offer import carries_of
+from pymc_infoplan.search.ahead.planning import MAX_HORIZON
+from pymc_infoplan.valuation.valuer import Method
 
 MAX_PARTICLES = 1_000_000
 
@@ -105,6 +105,13 @@ def read_data(given: Any) -> pd.DataFrame | None:
     if named := [x for x in table.index.names if isinstance(x, str) and x not in table]:
         table = table.reset_index(named)
     return table
+
+
+def read_method(given: Any) -> Method | None:
+    """Check the argument `method`."""
+    if given is not None and not (isinstance(given, str) and given in get_args(Method)):
+        raise OptionError(f"method must be 'particles', 'gaussian' or None; got {given!r}.")
+    return cast(Method | None, given)
 
 
 def read_horizon(given: Any) -> int:

@@ -11,10 +11,10 @@ from pymc_infoplan.eig.estimator import simulated
 from pymc_infoplan.eig.means import means_of
 from pymc_infoplan.errors import ActionError, OptionError
 from pymc_infoplan.goals.inputs import predicted
+from pymc_infoplan.goals.prediction_target import checked_inputs, only_outcome, read_inputs
 from pymc_infoplan.posterior.belief import Belief
 from pymc_infoplan.problem import Process
 from pymc_infoplan.study.options import flag
-from pymc_infoplan.study.predictions import checked_inputs, only_outcome, read_inputs
 from pymc_infoplan.study.state import Purpose
 from pymc_infoplan.study.study import Study
 

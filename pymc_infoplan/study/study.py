@@ -10,6 +10,7 @@ call them take one, and only pass it on.
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,25 +18,27 @@ import pandas as pd
 
 from pymc_infoplan.core.rows import Rows, check_single_use
 from pymc_infoplan.core.runs import Columns, Run, Runs, action_at, history_table, stack, take
-from pymc_infoplan.design.ahead import planning
-from pymc_infoplan.design.ahead.branches import Outline
-from pymc_infoplan.design.batches import choose, read_method
-from pymc_infoplan.design.box import Box, Ranges
+from pymc_infoplan.design.box import Box, Ranges, carries_of
 from pymc_infoplan.design.constraints import Constraints
-from pymc_infoplan.design.design import Design, Request
 from pymc_infoplan.design.failures import Failures
-from pymc_infoplan.design.forecast import Forecast
 from pymc_infoplan.design.rules import Picks, Rules
 from pymc_infoplan.design.tables import Table
 from pymc_infoplan.errors import ActionError, OptionError, listed, warn
-from pymc_infoplan.goals.aim import Aim, Names, default_cost, goal_for, shown_by
-from pymc_infoplan.goals.goal import Goal
+from pymc_infoplan.goals.aim import Aim, Names, default_cost, goal_for
+from pymc_infoplan.goals.criterion import Criterion
 from pymc_infoplan.posterior.belief import Belief
 from pymc_infoplan.problem import Problem
+from pymc_infoplan.search.ahead import planning
+from pymc_infoplan.search.ahead.branches import Outlook
+from pymc_infoplan.search.batches import choose
+from pymc_infoplan.search.design import Design
+from pymc_infoplan.search.spaces import Space
 from pymc_infoplan.study import course, options, retracing
-from pymc_infoplan.study.offer import Offer, carries_of, holding, in_state, with_carries
+from pymc_infoplan.study.offer import Offer, holding, in_state, with_carries
 from pymc_infoplan.study.options import Specification
 from pymc_infoplan.study.state import Purpose, State
+from pymc_infoplan.valuation.policy import BackEnds
+from pymc_infoplan.valuation.valuer import Question
 
 View = Callable[["Study"], object]
 """Gives the planner that the user's functions get for a study."""
@@ -61,7 +64,7 @@ class Study:
     """What was specified, what that means for the model, and how far the study has come."""
 
     spec: Specification
-    goal: Goal
+    goal: Criterion
     own_candidates: Table | Box
     """Those of `spec`, checked. To choose among candidates, call `candidates`."""
     state: State
@@ -187,39 +190,61 @@ class Study:
         runs = (Run(f"pick-{i}", pick.action, {}, pick.cost) for i, pick in enumerate(picks, 1))
         return self.with_state(pending=(*self.state.pending, *runs))
 
-    def request(
-        self, size: int, constraints: Callable[[Picks], Constraints], used: Runs
-    ) -> Request:
-        """Return the request for a batch under these constraints."""
-        rules = Rules(size, constraints, used, self.problem.schema.check_actions)
+    def back_ends(self, method: Any, rng: np.random.Generator) -> BackEnds:
+        """Return what values runs now. `method` is the user's argument."""
         pending = [run.action for run in self.state.pending]
-        return Request(self.belief, self.goal, pending, rules, self.state.design_seed)
+        criterion, method = self.goal.at(self.belief), options.read_method(method)
+        return BackEnds(
+            Question(self.belief, criterion, pending, self.state.design_seed, method), rng
+        )
 
     def choose(self, view: View, order: Order) -> Design:
         """Return the design for a call of `Planner.ask`."""
-        method, planner = read_method(order.method), view(self)
+        planner, rng = view(self), self.state.rng(Purpose.ASK)
         offer = self.offer(planner, order.actions, order.carried)
-        candidates, rng = offer.candidates, self.state.rng(Purpose.ASK)
+        candidates, back_ends = offer.candidates, self.back_ends(order.method, rng)
 
         def constraints(picks: Picks) -> Constraints:
             seen = view(self.ahead(picks)) if picks else planner
             return self.constraints(seen, order.cost, order.allowed, offer.failures)
 
-        request = self.request(order.batch, constraints, offer.used)
+        rules = Rules(order.batch, constraints, offer.used, self.problem.schema.check_actions)
         if order.actions is not None:
             given = {"cost": order.cost, "allowed": order.allowed}
-            request.rules.first.refuse_arrays([name for name in given if given[name] is None])
-        request = replace(request, rules=request.rules.within(candidates, order.per, order.shared))
-        if (horizon := self._horizon(order, offer)) == 1:
-            return choose(request, candidates, method, rng)
+            rules.first.refuse_arrays([name for name in given if given[name] is None])
+        rules = rules.within(candidates, order.per, order.shared)
+        horizon, earlier = self._horizon(order, offer), self._earlier()
+        # The last step of a route, too, is chosen for the whole route's value per unit cost.
+        ends_route = (
+            self.spec.horizon > 1 == order.batch and earlier[1] and rules.first.cost is not None
+        )
+        if horizon == 1 and not ends_route:
+            return choose(Space.of(candidates, rules, rng, back_ends.glance), back_ends)
+        if rules.shared and isinstance(candidates, Box):
+            raise OptionError("shared cannot be used in a Box with a horizon, ordered or a Carry.")
 
         def candidates_after(picks: Picks) -> Table | Box:
             found = self.candidates(view(self.ahead(picks)), order.actions)
             return holding(found, offer.carried, self.problem.schema)
 
         varies = callable(self.spec.function if order.actions is None else order.actions)
-        outline = Outline(horizon, offer.carries, candidates_after if varies else None)
-        return planning.choose(request, candidates, outline, method, rng)
+        outlook = Outlook(horizon, offer.carries, candidates_after if varies else None, *earlier)
+        return planning.choose(candidates, rules, outlook, back_ends, rng)
+
+    def _earlier(self) -> tuple[float, float]:
+        """Return the information that earlier runs were expected to give, and what they cost.
+
+        Runs that were told without their plan have no such figure, and are left out of both.
+        """
+        if self.goal.information is not None:  # the record is of nats, which are not the value
+            return 0.0, 0.0
+        told = iter(self.belief.history)
+        steps = [(x.mi, sum(run.cost for run in islice(told, x.runs))) for x in self.state.steps]
+        known = np.reshape([step for step in steps if np.isfinite(step).all()], (-1, 2))
+        if not len(known):
+            return 0.0, 0.0
+        wasted = np.nansum([run.cost for run in self.state.failed])
+        return float(known[:, 0].sum()), float(known[:, 1].sum() + wasted)
 
     def _horizon(self, order: Order, offer: Offer) -> int:
         """Return the length of the sequence to plan; 1 for a single action or a plain batch."""
@@ -251,12 +276,6 @@ class Study:
                 "sequence. Leave it out of them, and give its present value as carried={...}."
             )
         return horizon
-
-    def forecast(self, design: Design) -> Forecast:
-        """Return what can say how wide the posterior would be after a design."""
-        actions = [*(x.action for x in self.state.pending), *(x.action for x in design.picks)]
-        options = self.state.design_seed, design.method, design.nearly_normal
-        return Forecast(replace(self.belief), shown_by(self.spec.target), actions, *options)
 
     def check_rows_unused(self, runs: Runs, taken: Runs) -> None:
         """Under `ip.Rows`, raise if one of the runs would measure a row again."""

@@ -73,7 +73,7 @@ def test_the_nested_estimator_is_the_papers_equations(options):
         [o / marginal(o, stats.norm.pdf(value, x[30:])) for o, value in zip(own, y, strict=True)]
     )
     estimate = ip.NestedEstimator(**options).estimate(predictive, weights, 7, None)
-    assert estimate.mi[0] == pytest.approx(mean(30 * weights[0] * theta), rel=1e-4)
+    assert estimate.value[0] == pytest.approx(mean(30 * weights[0] * theta), rel=1e-4)
 
 
 def test_the_nested_estimator_in_a_planner():
@@ -108,7 +108,7 @@ def test_intervals_cover(size, spread):
         estimate = ip.PooledEstimator(512).estimate(
             predictive, np.full((4, 500), 1 / 500), seed, None
         )
-        hits.append(abs(estimate.mi[0] - exact) < 1.96 * estimate.se[0])
+        hits.append(abs(estimate.value[0] - exact) < 1.96 * estimate.se[0])
     assert 0.91 < np.mean(hits) < 0.99
 
 

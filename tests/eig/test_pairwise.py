@@ -130,7 +130,7 @@ def test_the_binary_sum_agrees_with_plain_numpy_and_the_general_sum(count):
     margin = joint.sum(axis=2, keepdims=True)
     q = np.divide(joint, margin, out=np.zeros_like(joint), where=margin > 0)
     theta = (special.rel_entr(q, weights) + (q - weights) ** 2 / 2).sum(axis=2)
-    np.testing.assert_allclose(ours.mi, (margin[..., 0] * theta).sum(axis=0), 1e-4, 2e-7)
+    np.testing.assert_allclose(ours.value, (margin[..., 0] * theta).sum(axis=0), 1e-4, 2e-7)
 
     family = Binomial({"y": ()}, len(logits), count, np.ones((1, 1, 1)), chances[:, None])
     general, _ = _summed(family, weights, family.nodes(), None)

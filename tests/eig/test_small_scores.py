@@ -56,7 +56,7 @@ def test_double_precision_agrees_with_single(bins, simulated):
 def test_a_weak_signal_gives_half_its_fisher_information(family, fisher):
     x = np.geomspace(1e-5, 1e-2, 4)
     found = scored(family(x[:, None, None] * np.random.default_rng(0).normal(size=2000)))
-    assert_covered(found.mi, found.se, fisher * x**2 / 2, rtol=0.12)
+    assert_covered(found.value, found.se, fisher * x**2 / 2, rtol=0.12)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_rare_events_teach_in_proportion_to_their_chance(family, size):
     for seed in range(3):
         rates = np.random.default_rng(seed).gamma(2, 1 / 2, (size, 2000))
         found = scored(family(x[:, None, None] * rates), seed)
-        assert_covered(found.mi, found.se, size * RATE_GAIN * x, rtol=0.15)
+        assert_covered(found.value, found.se, size * RATE_GAIN * x, rtol=0.15)
 
 
 def test_a_reading_that_seldom_passes_its_limit():
@@ -90,7 +90,7 @@ def test_a_reading_that_seldom_passes_its_limit():
     for seed in range(3):
         mean = 0.3 * np.random.default_rng(seed).normal(size=2000) - limits[:, None, None]
         found = scored(Normal({}, 4, 2000, mean, np.ones((1, 1, 1)), bounds), seed)
-        assert_covered(found.mi, found.se, exact, rtol=0.35)
+        assert_covered(found.value, found.se, exact, rtol=0.35)
 
 
 def test_a_rare_burst_is_not_left_out_of_the_sum():
@@ -112,8 +112,8 @@ def test_the_floor_and_the_error_bar_cover_bins_that_differ_by_chance(count):
     for seed in range(200):
         mean = shift * side + rng.normal(size=2000)
         found = scored(Normal({}, 2, 2000, mean, np.ones((1, 1, 1))), seed, bins)
-        assert found.mi[0] < found.floor[0] < 0.02
-        errors.append(np.abs(found.mi - exact) / found.se)
+        assert found.value[0] < found.floor[0] < 0.02
+        errors.append(np.abs(found.value - exact) / found.se)
     assert np.mean(np.array(errors) < 2, axis=0).min() > 0.93 and np.max(errors) < 4
 
 

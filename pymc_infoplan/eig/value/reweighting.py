@@ -15,7 +15,7 @@ import numpy as np
 from pymc_infoplan.core.resampling import systematic
 from pymc_infoplan.eig.estimate import BATCHES, batched
 from pymc_infoplan.eig.estimator import dense_chunks, simulated
-from pymc_infoplan.eig.pooled import as_sources
+from pymc_infoplan.eig.outcomes import OutcomeSample, as_sources
 from pymc_infoplan.eig.predictive import Predictive
 from pymc_infoplan.eig.value.stakes import Bracket, Stakes, beyond_noise
 from pymc_infoplan.errors import ModelError
@@ -245,19 +245,9 @@ def _stratified(
     stakes: Stakes, scenarios: Scenarios, predictive: Predictive, seed: int
 ) -> tuple[Bracket, float]:
     """Sort many simulated outcomes, and score one from each stratum. Tails get narrow strata."""
-    rng, count = np.random.default_rng(seed), STRATA * PER_STRATUM
-    sources = systematic(stakes.weights, count, rng.random())
-    outcomes = simulated(predictive, sources, seed + 1)[0]
-    order = np.argsort(outcomes[:, 0])
-    edges = np.unique(np.round(count * np.sin(np.linspace(0, np.pi / 2, STRATA + 1)) ** 2))
-    edges = edges.astype(int)
-    widths = np.diff(edges)
-    picked = outcomes[order[edges[:-1] + rng.integers(widths)]]
-    terms = _terms(stakes, scenarios, predictive, picked, np.log(widths / count), False)
-    deviation = np.empty((1, count))
-    deviation[0, order] = np.repeat(terms.plain - terms.shares @ terms.plain, widths) / count
-    # Which member stands for a stratum is noise too: uniform over the step to its neighbours.
-    values = (2 * terms.plain + terms.crossed) / 3
-    within = np.linalg.norm(np.gradient(values) * terms.shares) / np.sqrt(12)
-    outer = as_sources(deviation, sources, len(stakes.weights))[0]
+    count = STRATA * PER_STRATUM
+    sample = OutcomeSample(predictive, stakes.weights, count, STRATA, np.random.default_rng(seed))
+    terms = _terms(stakes, scenarios, predictive, sample.values[0], np.log(sample.shares), False)
+    within = np.linalg.norm(sample.errors_within((2 * terms.plain + terms.crossed)[None] / 3))
+    outer = sample.influence(terms.plain[None])[0]
     return terms.bracket(stakes, outer, float(np.hypot(within, stakes.rarest(2 / count))))

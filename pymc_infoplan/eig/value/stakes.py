@@ -136,13 +136,8 @@ class Stakes:
 
 @dataclass(frozen=True)
 class Valuation(Estimate):
-    """The `value` of A actions for a decision, with their information `mi` about the best choice.
+    """The value of A actions for a decision, in the units of its utility."""
 
-    Actions are ranked by value, so `se`, `influence`, `unseen` and `floor` concern that.
-    """
-
-    value: np.ndarray
-    mi_se: np.ndarray
     promise: np.ndarray
     """The share of the variance of the utilities' differences that an outcome removes.
 
@@ -150,9 +145,9 @@ class Valuation(Estimate):
     """
     shortfall: np.ndarray
     """How far the value may be too low, where it is only a lower bound. Half is in `unseen`."""
-    negligible: np.ndarray
     perfect: np.ndarray
     """The value of perfect information."""
+    negligible: np.ndarray
 
     @property
     def se(self) -> np.ndarray:
@@ -160,23 +155,15 @@ class Valuation(Estimate):
         return np.asarray(np.sqrt(shared + self.unseen**2))
 
     @property
-    def ranking_score(self) -> np.ndarray:
-        return self.value
+    def is_bound(self) -> np.ndarray:
+        return self.shortfall > 0
 
     @classmethod
-    def mean_of(cls, parts: Sequence["Valuation"]) -> "Valuation":  # type: ignore[override]
-        mean, mi = super().mean_of(parts), np.array([part.mi for part in parts])
-        assert isinstance(mean, Valuation)
+    def mean_of(cls, parts: Sequence[Estimate]) -> Estimate:
+        mean = super().mean_of(parts)
         # Most outcomes settle a decision, and a few conditions may miss those that leave it open.
         missed = np.max([part.value for part in parts], axis=0) / len(parts)
-        return replace(
-            mean,
-            unseen=np.hypot(mean.unseen, missed),
-            mi_se=np.sqrt(mean.mi_se**2 + mi.var(axis=0, ddof=1) / len(parts)),
-        )
-
-    def _sampled(self) -> np.ndarray:
-        return self.value
+        return replace(mean, unseen=np.hypot(mean.unseen, missed))
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,7 +201,7 @@ class Bracket:
     def se(self) -> float:
         return float(np.linalg.norm([self.noise, self.bias_error, self.unseen, self.shortfall / 2]))
 
-    def valuation(self, stakes: Stakes, mi: float, mi_se: float, saturated: bool) -> Valuation:
+    def valuation(self, stakes: Stakes) -> Valuation:
         """Return it as the estimate of one action, in the units of the utility."""
         scale, least = stakes.scale, stakes.square * (stakes.perfect > 0)
         doubt = stakes.doubt / scale * min(1.0, 2 * np.sqrt(self.value))
@@ -222,24 +209,16 @@ class Bracket:
         error = np.linalg.norm([self.noise, self.bias_error, self.unseen])
         floor = max(NEGLIGIBLE, error * (0.5 if self.promise > 0 else 3))
         unseen = np.linalg.norm([self.bias_error, self.unseen, self.shortfall / 2, least, doubt])
-        numbers = {
-            "mi": mi,
-            "mi_se": mi_se,
-            "saturation": saturated,
-            "excess": 0,
-            "samples": len(stakes.weights),
-            "coarseness": 0,
-            "promise": self.promise,
-            "value": scale * min(self.value, stakes.perfect / scale),
-            "floor": scale * floor,
-            "unseen": scale * unseen,
-            "shortfall": scale * self.shortfall,
-            "perfect": stakes.perfect,
-            "negligible": scale * NEGLIGIBLE,
-        }
-        influence = scale * self.influence.astype(float).reshape(1, BATCHES)
-        return Valuation(
-            influence=influence, **{name: np.array([x], float) for name, x in numbers.items()}
+        return Valuation.of(
+            np.array([scale * min(self.value, stakes.perfect / scale)]),
+            scale * self.influence.astype(float).reshape(1, BATCHES),
+            samples=len(stakes.weights),
+            floor=scale * floor,
+            unseen=scale * unseen,
+            promise=self.promise,
+            shortfall=scale * self.shortfall,
+            perfect=stakes.perfect,
+            negligible=scale * NEGLIGIBLE,
         )
 
 

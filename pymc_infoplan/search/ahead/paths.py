@@ -1,0 +1,156 @@
+"""Roll the carried inputs forward along imagined runs.
+
+A state that depends on a continuous outcome follows that outcome's median, as in
+certainty-equivalent control, if a trial walk shows that noise adds little to what is learnt.
+Otherwise, and for a discrete outcome, a sequence is valued by its mean over several paths. At each
+step they take different quantiles of the next state. Some paths have small shares and lie far out,
+so that an uncommon state is seen.
+"""
+
+from functools import cache
+
+import numpy as np
+
+from pymc_infoplan.core.runs import Columns, action_at, by_measure, length, measured, take
+from pymc_infoplan.design.carry import Carries, finite_rows, following, repeated
+from pymc_infoplan.eig.estimator import simulated
+from pymc_infoplan.eig.outcomes import tail_heavy_edges
+from pymc_infoplan.eig.predictive import Predictive
+from pymc_infoplan.posterior.belief import Belief
+from pymc_infoplan.search.ahead.proposals import features
+from pymc_infoplan.valuation.sequences import SequenceValuer
+
+DRAWS = 16
+"""The most paths, and the particles whose median outcome a single path follows."""
+OUTCOMES = 512
+"""How many outcomes are sorted to find the quantiles of the next state."""
+WALKS, WALK_STEPS = 4, 6
+
+
+@cache
+def path_shares(count: int) -> np.ndarray:
+    """Return the weights of so many paths. The first is the heaviest, as the rules see that one."""
+    return np.asarray(-np.sort(-np.diff(tail_heavy_edges(count))))
+
+
+def _quantiles(count: int, depth: int) -> np.ndarray:
+    """Return the quantile that each path takes. The light paths lie in the tails at every step."""
+    # Paths come in pairs of equal weight, which are swapped at random, as are some heavy ones.
+    rng = np.random.default_rng(depth)
+    sides = np.resize([-1, 1], count) * rng.choice([-1, 1], count).repeat(2)[:count]
+    ranks = np.arange(count) // 2 + (depth > 0) * rng.uniform(0, count / 4, count)
+    order = np.argsort(sides * (ranks + 1))
+    shares, quantiles = path_shares(count)[order], np.empty(count)
+    quantiles[order] = np.cumsum(shares) - shares / 2
+    return quantiles
+
+
+class Paths:
+    """Each sequence has `count` paths, which are neighbouring rows of its columns."""
+
+    def __init__(self, belief: Belief, carries: Carries, example: Columns, seed: int) -> None:
+        self.belief = belief
+        self.carries = carries
+        self.seed = seed
+        self.count = 1
+        self.names = belief.problem.schema.outcome_names
+        first = take(example, slice(1))
+        self.need_outcomes = len(following(carries, first, {}, self.names)) < len(carries)
+        if self.need_outcomes:
+            rng = np.random.default_rng(seed)
+            self.points = belief.particles.shuffled(rng, OUTCOMES)
+            run = belief.outcome_at(self.points[:DRAWS], action_at(first, 0), rng)
+            if any(x.dtype.kind != "f" for x in run.outcome.values()):
+                self.simulate(DRAWS)
+
+    def simulate(self, count: int) -> None:
+        """Follow so many paths, in place of the median."""
+        self.count = count
+
+    @property
+    def shares(self) -> np.ndarray:
+        return path_shares(self.count)
+
+    def share_of_noise(self, valuer: SequenceValuer, some: Columns, horizon: int) -> float:
+        """Return by what share the median path misses the mean over simulated ones.
+
+        They are compared on a few walks through `some` actions of the first step.
+        """
+        rng, count = np.random.default_rng(self.seed), DRAWS // 2
+        steps: list[Columns] = []
+        for depth in range(min(horizon, WALK_STEPS)):
+            actions = take(some, rng.integers(length(some), size=WALKS).repeat(1 + count))
+            if steps:
+                quantiles = np.tile(np.r_[np.nan, _quantiles(count, depth - 1)], WALKS)
+                carried = self._following(steps[-1], depth - 1, quantiles, OUTCOMES // 8)
+                if not finite_rows(carried).all():
+                    break
+                actions |= carried
+            steps.append(actions)
+        gains = valuer.along(steps).value[:, -1].reshape(WALKS, -1)
+        median, mean = gains[:, 0], gains[:, 1:] @ path_shares(count)
+        return float(np.abs(median - mean).sum() / max(np.maximum(median, mean).sum(), 1e-9))
+
+    def following(self, actions: Columns, depth: int) -> Columns:
+        """Return the carried values after these actions. One whose outcome is unmeasured stays."""
+        if not self.need_outcomes:
+            return following(self.carries, actions, {}, self.names)
+        quantiles = _quantiles(self.count, depth) if self.count > 1 else np.nan
+        return self._following(actions, depth, np.resize(quantiles, length(actions)), OUTCOMES)
+
+    def _following(
+        self, actions: Columns, depth: int, quantiles: np.ndarray, outcomes: int
+    ) -> Columns:
+        """`quantiles` has one for each action, or NaN for its median outcome."""
+        parts, places = [], []
+        for kind in by_measure(actions):
+            for typical in (True, False):
+                if len(index := kind[np.isnan(quantiles[kind]) == typical]):
+                    some = take(actions, index)
+                    places.append(index)
+                    parts.append(
+                        self._median(some, depth)
+                        if typical
+                        else self._at_quantiles(some, depth, quantiles[index], outcomes)
+                    )
+        order = np.argsort(np.concatenate(places))
+        return {name: np.concatenate([x[name] for x in parts])[order] for name in self.carries}
+
+    def _median(self, actions: Columns, depth: int) -> Columns:
+        predictive = self._predicted(actions, DRAWS)
+        if (means := predictive.means()) is not None:
+            flat = np.median(means, axis=2)
+        else:
+            flat = np.median(simulated(predictive, np.arange(DRAWS), self.seed + depth), axis=1)
+        flat = np.broadcast_to(flat, (length(actions), predictive.size))
+        return self._states(actions, predictive, flat, whole=False)
+
+    def _at_quantiles(
+        self, actions: Columns, depth: int, quantiles: np.ndarray, count: int
+    ) -> Columns:
+        predictive = self._predicted(actions, count)
+        draws = simulated(predictive, np.arange(count), self.seed + depth)
+        flat = draws.reshape(-1, predictive.size)
+        states = self._states(repeated(actions, count), predictive, flat, whole=True)
+        # A state of several numbers is sorted along a new direction at each step.
+        points = features({name: np.nan_to_num(x) for name, x in states.items()})
+        direction = np.random.default_rng(depth).standard_normal(points.shape[1])
+        order = np.argsort((points @ direction).reshape(-1, count), axis=1, kind="stable")
+        rows = np.arange(len(order))
+        return take(states, rows * count + order[rows, (quantiles * count).astype(int)])
+
+    def _predicted(self, actions: Columns, count: int) -> Predictive:
+        belief = self.belief
+        return belief.problem.predict(self.points[:count], belief.history, actions, whole=True)
+
+    def _states(
+        self, actions: Columns, predictive: Predictive, flat: np.ndarray, whole: bool
+    ) -> Columns:
+        """Return the states after outcomes (A, Y). If `whole`, counts are given as integers."""
+        places = predictive.named(np.arange(predictive.size, dtype=float), 0)
+        outcomes = {x: flat[:, places[x].astype(int)] for x in measured(actions, self.names)}
+        for name, values in outcomes.items():
+            if whole and np.all(values == np.round(values)):
+                outcomes[name] = values.astype(int)
+        stays = {name: actions[name] for name in self.carries}
+        return stays | following(self.carries, actions, outcomes, self.names)

@@ -1,0 +1,259 @@
+"""Climb from a point of a Box to a local maximum of the log utility, within the constraints.
+
+Each iteration scores a ladder of steps along the projected gradient, and along the L-BFGS direction
+on the face where the point lies (Nocedal 1980), and takes the best. The gradient is the scores'
+own, if they have one. Otherwise it comes from differences, first over a wide stencil, which sees
+past the noise in simulated scores, and then over narrower ones (implicit filtering; Kelley 2011).
+
+When steps gain no more, exchanges of single coordinates are tried (Meyer and Nachtsheim 1995).
+They change the discrete choices, and leave a corner for a better one.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_infoplan.design.boundary import Boundary
+from pymc_infoplan.design.region import Region
+from pymc_infoplan.goals.objective import Objective
+from pymc_infoplan.valuation.valuer import Valuer
+
+NEGLIGIBLE = 0.003
+"""A search of a Box does not pursue gains below this share of the best utility."""
+MAX_ITERATIONS = 200
+STENCILS = (1 / 4, 1 / 32, 1 / 256, 1 / 2048)
+LADDER = np.array([1, 1 / 16, 1 / 4, 4, 32])
+"""Multiples of the last good step. The rule's planes are learnt on the first."""
+MEMORY = 12
+GRADIENT_FROM = 7
+"""With fewer continuous dimensions, differences cost less than building the gradient's graph."""
+MAX_EXCHANGES = 48
+"""Of a sweep's rough scores, the best so many get a full one."""
+MAX_TRANSFERS = 256
+"""For each blend, in one sweep."""
+NOTHING = np.log(1e-300)
+
+
+@dataclass(frozen=True, eq=False)
+class LogUtility:
+    """The log of the utility at points of the unit cube; -inf where they are not allowed."""
+
+    valuer: Valuer
+    objective: Objective
+    region: Region
+    highest: float
+    """The cost that is charged to a score below its floor."""
+    rough: bool
+
+    def __call__(self, unit: np.ndarray) -> np.ndarray:
+        values, free = np.full(len(unit), -np.inf), self.region.allows(unit)
+        if free.any():
+            table = self.region.table(unit[free])
+            estimate = (self.valuer.rough_gains if self.rough else self.valuer.gains)(table.columns)
+            costs = self.region.constraints.costs(table, free[free])
+            utility = self.objective.utility(estimate, costs, self.highest)
+            values[free] = np.log(np.clip(utility, 1e-300, 1e300))
+        return values
+
+    def log_cost(self, unit: np.ndarray) -> np.ndarray:
+        table = self.region.table(unit)
+        free = self.region.free_in(table)
+        return np.where(free, np.log(self.region.constraints.costs(table, free)), np.nan)
+
+    def score_gradient(self, point: np.ndarray) -> np.ndarray | None:
+        """Return the gradient of the score, if there is one, just inside the Box's faces."""
+        box = self.region.box
+        if np.count_nonzero(box.widths) < GRADIENT_FROM:
+            return None
+        inward = np.where(box.widths > 0, point + 1e-6 * (0.5 - point), point)
+        slopes = self.valuer.gradient(self.region.table(inward[None]).columns, self.rough)
+        if slopes is None:
+            return None
+        flat = np.zeros(box.dimensions)
+        for name in box.axes.keys() & slopes.keys():
+            flat[box.axes[name]] = np.ravel(slopes[name])
+        return flat * box.widths if np.isfinite(flat).all() else None
+
+
+class Summit(NamedTuple):
+    """Where a climb ended."""
+
+    point: np.ndarray
+    value: float
+    converged: bool
+
+
+class Climb:
+    """The state of one climb. `screen` is a cheaper objective, which weeds out exchanges."""
+
+    def __init__(
+        self,
+        objective: LogUtility,
+        boundary: Boundary,
+        start: np.ndarray,
+        rng: np.random.Generator,
+        screen: LogUtility | None = None,
+    ) -> None:
+        self.objective, self.boundary, self.screen = objective, boundary, screen
+        self.box, self.free, self.rng = boundary.box, boundary.free, rng
+        self.point, self.value = start, float(objective(start[None])[0])
+        self.reach = 0.25
+        self.path: list[tuple[np.ndarray, np.ndarray]] = []
+        """The last few points, each with its gradient."""
+        boundary.forget(np.concatenate([start[None], boundary.sample]))
+
+    def run(self) -> Summit:
+        level, records = 0, [self.value]
+        for _ in range(MAX_ITERATIONS):
+            if self.free.any():
+                self._step(STENCILS[level])
+            records.append(self.value)
+            gains = np.diff(records[-4:])
+            stuck = gains[-1] <= 0 or (len(gains) == 3 and gains.sum() < NEGLIGIBLE / 4)
+            if not stuck:
+                continue
+            self.path = []
+            if self.free.any() and level + 1 < len(STENCILS):
+                level += 1
+                self.reach = min(self.reach, 4 * STENCILS[level])
+            else:
+                self._exchange()
+                if self.value < records[-1] + NEGLIGIBLE / 2:
+                    return Summit(self.point, self.value, True)
+                level, self.reach = 1, 0.25
+            self.boundary.forget(self.boundary.sample)
+            records = [self.value]
+        return Summit(self.point, self.value, False)
+
+    def _take_best(self, points: np.ndarray, values: np.ndarray) -> None:
+        if len(values) and values.max() > self.value:
+            self.point, self.value = points[np.argmax(values)], float(values.max())
+            self.boundary.forget(self.point[None])
+
+    def _step(self, stencil: float) -> None:
+        point, value = self.point, self.value
+        slope = self.objective.score_gradient(point) if value > NOTHING else None
+        if slope is None:
+            probes = self._probes(stencil)
+            values = self.objective(probes)
+            slope = self._fitted(probes - point, np.clip(values - value, -5, 5))
+            self._take_best(probes, values)
+        elif callable(self.objective.region.constraints.cost):
+            probes = self._probes(STENCILS[-1])
+            own, *costs = self.objective.log_cost(np.concatenate([point[None], probes]))
+            slope = slope / np.exp(value + own) - self._fitted(probes - point, costs - own)
+        else:
+            slope = slope / np.exp(value + self.objective.log_cost(point[None])[0])
+        if not slope.any():
+            return
+        self.path = [*self.path[-MEMORY:], (point, slope)]
+        slope = slope / np.abs(slope).max()
+        tangent = (self.boundary.nearest(point + 1e-3 * slope[None])[0] - point) / 1e-3
+        steps = self.reach * LADDER[:, None] * slope / max(np.abs(tangent).max(), 1e-2)
+        ends = self.boundary.steps(point, point + np.concatenate([steps, self._newton(tangent)]))
+        ends = np.unique(ends[np.abs(ends - point).max(axis=1) > 1e-9], axis=0)
+        values = self.objective(ends)
+        if len(ends) and values.max() > value:
+            self.reach = float(np.abs(ends[np.argmax(values)] - point).max())
+        self._take_best(ends, values)
+
+    def _probes(self, stencil: float) -> np.ndarray:
+        """Return allowed neighbours, along each axis and, where the rule is in the way, inwards."""
+        point, moves = self.point, stencil * np.eye(len(self.point))[self.free]
+        probes = self.box.nearest(point + np.concatenate([moves, -moves]))
+        probes = probes[np.abs(probes - point).max(axis=1) > 1e-9]
+        allowed = self.objective.region.allows(probes)
+        if allowed.all():
+            return probes
+        others = self.rng.permutation(self.boundary.sample)[: np.sum(~allowed) + 2]
+        inward = point + stencil * (others - point) * self.free
+        return np.concatenate([probes[allowed], inward[self.objective.region.allows(inward)]])
+
+    def _fitted(self, moves: np.ndarray, changes: np.ndarray) -> np.ndarray:
+        """Return the gradient that best explains the changes."""
+        return np.asarray(np.linalg.lstsq(moves * self.free, changes, rcond=1e-7)[0] * self.free)
+
+    def _newton(self, tangent: np.ndarray) -> np.ndarray:
+        """Return a few steps along the L-BFGS direction, on the face that `tangent` follows."""
+        points, slopes = map(np.array, zip(*self.path, strict=True))
+        ahead, boundary = points[-1] + 1e-3 * tangent, self.boundary
+        moving = self.free & (ahead > 1e-8) & (ahead < 1 - 1e-8)
+        touched = boundary.normals[boundary.normals @ ahead > boundary.limits - 1e-6]
+        held = np.concatenate([self.box.sums, touched]) * moving
+        onto_face = np.diag(moving) - np.linalg.pinv(held, rcond=1e-6) @ held
+        steps, bends = np.diff(points, axis=0) @ onto_face, -np.diff(slopes, axis=0) @ onto_face
+        lengths = np.linalg.norm(steps, axis=1) * np.linalg.norm(bends, axis=1)
+        concave = np.sum(steps * bends, axis=1) > 1e-6 * lengths + 1e-20
+        pairs = list(zip(steps[concave], bends[concave], strict=True))
+        if not pairs:
+            return np.zeros((0, len(ahead)))
+        direction, amounts = slopes[-1] @ onto_face, []
+        for step, bend in reversed(pairs):
+            amounts.append(step @ direction / (step @ bend))
+            direction = direction - amounts[-1] * bend
+        step, bend = pairs[-1]
+        direction = direction * (step @ bend) / (bend @ bend)
+        for (step, bend), amount in zip(pairs, reversed(amounts), strict=True):
+            direction = direction + step * (amount - bend @ direction / (step @ bend))
+        direction = direction / max(np.abs(direction).max(), 1)
+        return np.asarray(np.array([[0.3], [1], [3]]) * direction)
+
+    def _exchange(self) -> None:
+        """Try other values of each coordinate, and then the gainful ones together."""
+        point, value, trials = self.point, self.value, self._exchanges()
+        if self.screen is not None and len(trials) > MAX_EXCHANGES:
+            trials = trials[np.argsort(-self.screen(trials), kind="stable")[:MAX_EXCHANGES]]
+        values = self.objective(trials)
+        self._take_best(trials, values)
+        together, merged = point, []
+        for i in np.argsort(-values, kind="stable")[: np.sum(values > value)]:
+            changed = np.abs(trials[i] - point) > 1e-9
+            if np.array_equal(together[changed], point[changed]):
+                together = np.where(changed, trials[i], together)
+                merged.append(together)
+        if len(merged) > 1:
+            counts = np.unique(np.geomspace(2, len(merged), 8).round().astype(int))
+            trials = self.box.nearest(np.array(merged)[counts - 1])
+            self._take_best(trials, self.objective(trials))
+
+    def _exchanges(self) -> np.ndarray:
+        """Return allowed points that differ in one coordinate, or in a trade between two."""
+        point, rng, axes = self.point, self.rng, np.flatnonzero(self.free)
+        levels = {axis: np.array([-2.0, 3.0, rng.random()]) for axis in axes.tolist()}
+        for axis, options in enumerate(self.box.choices.values(), self.box.continuous):
+            places = rng.permutation(len(options))
+            places = places[places != min(int(point[axis] * len(options)), len(options) - 1)]
+            levels[axis] = (places[:32] + 0.5) / len(options)
+        trials = [
+            np.where(np.arange(len(point)) == axis, level, point)
+            for axis in levels
+            for level in levels[axis]
+        ]
+        # A swap keeps a budget or a blend's total, which would stop either change alone.
+        if self.box.blends or self.objective.region.constraints.allowed is not None:
+            pairs = np.argwhere(np.triu(np.abs(point[axes, None] - point[axes]) > 0.02))
+            for pair in axes[rng.permutation(pairs)[: max(64, 2 * len(axes))]]:
+                trials.append(point.copy())
+                trials[-1][pair] = point[pair[::-1]]
+        trials += self._transfers()
+        points = np.unique(self.box.nearest(np.reshape(trials, (-1, len(point)))), axis=0)
+        points = points[np.abs(points - point).max(axis=1) > 1e-9]
+        return np.asarray(points[self.objective.region.allows(points)])
+
+    def _transfers(self) -> list[np.ndarray]:
+        """Return blends in which one part has given another all that it can.
+
+        From a corner of the blends these are the neighbouring corners, which a swap misses if the
+        parts' bounds differ.
+        """
+        point, widths, trials = self.point, self.box.widths, []
+        for name in self.box.blends:
+            axes = np.arange(len(point))[self.box.axes[name]]
+            amounts = np.minimum.outer((point * widths)[axes], ((1 - point) * widths)[axes])
+            np.fill_diagonal(amounts, 0)
+            pairs = np.argwhere(amounts > 1e-6 * widths[axes].max())
+            for pair in self.rng.permutation(pairs)[:MAX_TRANSFERS]:
+                trials.append(point.copy())
+                trials[-1][axes[pair]] += amounts[tuple(pair)] / widths[axes[pair]] * [-1, 1]
+        return trials

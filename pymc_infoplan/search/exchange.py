@@ -1,0 +1,210 @@
+"""The exchange algorithm (Fedorov 1972): fill a design greedily, then swap runs while that gains.
+
+Greedy choice alone can be far from the best where runs are worth more together than apart, as a
+treated run and its control are. Even swaps of one run end at a local optimum. So where steps are
+cheap, a few runs are replaced at random and the swaps start again (iterated local search).
+
+With costs, a swap must raise both what that run adds per unit cost, and the design's information
+per unit cost.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from pymc_infoplan.design.rules import Menu, Pick, Picks
+from pymc_infoplan.goals.objective import Objective
+from pymc_infoplan.valuation.valuer import ExchangeValuer, Pool
+
+WORTHWHILE = 0.002
+"""A swap must raise a run's utility by this share."""
+MAX_PASSES = 8
+NOISY_SWAPS = 48
+"""With noisy gains, swaps help only a small design, so no more than this many are tried."""
+MAX_FRUITLESS = 40
+"""The random restarts in a row that may fail to gain."""
+FEWER = 0.75
+"""The share of its groups that a more concentrated design keeps."""
+PER_COST = Objective()
+"""A criterion with another objective has no back end from which runs can be removed."""
+RULE_WORK = 3000
+"""The microseconds that are charged for a call of the user's functions."""
+
+
+@dataclass(frozen=True, eq=False)
+class Draft:
+    """Some picks from a menu, in an order in which each is allowed."""
+
+    menu: Menu
+    pool: Pool
+    picks: tuple[Pick, ...]
+
+    @classmethod
+    def of(cls, valuer: ExchangeValuer, menu: Menu, picks: Picks) -> "Draft":
+        places = [menu.place(pick) for pick in picks]
+        return cls(menu, valuer.pool(menu.offered.columns, places), tuple(picks))
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it has all its runs, or as many as its pool can value."""
+        return len(self.picks) == self.menu.rules.size or self.pool.is_spent
+
+    @property
+    def is_noisy(self) -> bool:
+        return self.pool.valuer.is_noisy
+
+    @property
+    def value(self) -> float:
+        """The value per unit cost."""
+        return self.pool.total / sum(pick.cost for pick in self.picks)
+
+    def _with(self, pick: Pick) -> "Draft":
+        return Draft(self.menu, self.pool.added(self.menu.place(pick)), (*self.picks, pick))
+
+    def _without(self, pick: Pick) -> "Draft":
+        others = tuple(x for x in self.picks if x is not pick)
+        return Draft(self.menu, self.pool.removed(self.menu.place(pick)), others)
+
+    def _best(self, costs: np.ndarray, free: np.ndarray) -> int:
+        utility = PER_COST.weighed(*self.pool.gains, costs, costs[free].max())
+        return int(np.argmax(np.where(free, utility, -np.inf)))
+
+    def filled(self, choose: Callable[[np.ndarray], int] | None = None) -> "Draft":
+        """Add the best runs, or those chosen, until the batch is full or nothing is allowed."""
+        draft = self
+        while not draft.is_full:
+            free, costs = self.menu.offer(draft.picks)
+            if choose is None:
+                place = self.menu.choose(draft.picks, free, partial(draft._best, costs))
+            else:  # a dead end costs less than looking ahead
+                place = choose(free) if free.any() else None
+            if place is None:
+                break
+            draft = draft._with(self.menu.pick(place, costs[place]))
+        return draft
+
+    def started(self) -> "Draft":
+        """Fill the batch, under a rule that may punish greedy picks, as one that only goes up does.
+
+        The best design without that rule is offered to it, sorted by each input in turn. Against a
+        dead end, such as a running total, the picks are taken from one end of each input.
+        """
+        greedy, menu = self.filled(), self.menu
+        if not callable(menu.rules.first.allowed):
+            return greedy
+        free = Draft(menu.blind(), self.pool, self.picks).filled()
+        if greedy.is_full and greedy.value >= (1 - WORTHWHILE) * free.value:
+            return greedy
+        wanted, sweeps = (
+            [menu.place(x) for x in free.improved().picks if not x.explored],
+            menu.sweeps(),
+        )
+        drafts = [self._offered(sorted(wanted, key=key.__getitem__)).filled() for key in sweeps]
+        if not any(draft.is_full for draft in [greedy, *drafts]):
+            drafts = [self.filled(partial(_lowest, key)) for key in sweeps]
+        full = sorted((draft for draft in drafts if draft.is_full), key=lambda x: -x.value)
+        finalists = [draft.improved() for draft in [greedy, *full[:1]] if draft.is_full]
+        return max(finalists, key=lambda draft: draft.value, default=greedy)
+
+    def _offered(self, places: list[int]) -> "Draft":
+        """Add those of some candidates that are allowed in their turn."""
+        draft = self
+        for place in places:
+            free, costs = self.menu.offer(draft.picks)
+            if free[place] and not draft.is_full:
+                draft = draft._with(self.menu.pick(place, costs[place]))
+        return draft
+
+    def _swapped(self, pick: Pick) -> "Draft":
+        rest, old = self._without(pick), self.menu.place(pick)
+        free, costs = self.menu.offer(rest.picks)
+        if not free[old]:  # later picks rest on it
+            return self
+        new, (gains, floor) = rest._best(costs, free), rest.pool.gains
+        both = [new, old]
+        utility = PER_COST.weighed(gains[both], floor[both], costs[both], costs[free].max())
+        values = (rest.pool.total + gains[both]) / (sum(x.cost for x in rest.picks) + costs[both])
+        if utility[0] > (1 + WORTHWHILE) * utility[1] and values[0] > (1 + 1e-9) * values[1]:
+            return rest._with(self.menu.pick(new, costs[new]))
+        return self
+
+    def improved(self, passes: int = MAX_PASSES) -> "Draft":
+        """Swap each run for the best in its place, until a pass gains next to nothing."""
+        draft, settled = self, set[int]()
+        if self.is_noisy:
+            passes = min(passes, NOISY_SWAPS // len(self.picks))
+        for _ in range(passes):
+            before = draft
+            for pick in before.picks:
+                if not pick.explored and pick.index not in settled:
+                    draft, old = draft._swapped(pick), draft
+                    settled = settled | {pick.index} if draft is old else set()
+            if not draft.value > (1 + WORTHWHILE / 10) * before.value:
+                break
+        if draft is self or not self.menu.rules.see_picks:
+            return draft
+        if (ordered := self.menu.in_order(draft.picks)) is None:
+            return self
+        return max(self, Draft(self.menu, draft.pool, tuple(ordered)), key=lambda x: x.value)
+
+    def restarted(self, work: float, rng: np.random.Generator) -> "Draft":
+        """Try random restarts, for about `work` microseconds. Runs must cost alike."""
+        best, rules, fruitless = self, self.menu.rules, 0
+        step = self.pool.work + RULE_WORK * rules.see_picks
+        free, costs = self.menu.offer(())
+        if self.is_noisy or np.ptp([*costs[free], *(pick.cost for pick in self.picks)]) > 0:
+            return self
+        for _ in range(int(work / (step * (4 * rules.size + 8)))):
+            draft, movable = best, [pick for pick in best.picks if not pick.explored]
+            count = len(movable) if rng.random() < 0.25 else rng.integers(2, 5)
+            for place in rng.permutation(len(movable))[:count]:
+                draft = draft._without(movable[place])
+            draft, fruitless = draft.filled(partial(any_of, rng)), fruitless + 1
+            if draft.is_full and (not rules.see_picks or self.menu.in_order(draft.picks)):
+                draft = draft.improved()
+                if draft.value > (1 + 1e-6) * best.value:
+                    best, fruitless = draft, 0
+            if fruitless == MAX_FRUITLESS:
+                break
+        return best
+
+    def concentrated(self) -> "Draft":
+        """Try fewer groups with more runs in each, if such runs are worth more than they seem."""
+        groups = self.pool.groups()
+        if groups is None:
+            return self
+
+        def value(draft: Draft) -> float:
+            return draft.pool.corrected_total() / sum(pick.cost for pick in draft.picks)
+
+        explored = tuple(pick for pick in self.picks if pick.explored)
+        used = pd.Series(groups[list(map(self.menu.place, self.picks))]).value_counts().index
+        empty = self.pool
+        for pick in self.picks:
+            empty = empty if pick.explored else empty.removed(self.menu.place(pick))
+        best, highest, count = self, value(self), len(used)
+        while count := int(count * FEWER):
+            menu = self.menu.barring(self.menu.rows[~np.isin(groups, used[:count])])
+            if menu.capacity(explored) < len(self.picks) - len(explored):
+                break
+            draft = Draft(menu, empty, explored).filled()
+            if not draft.is_full:
+                break
+            draft = draft.improved(2)
+            if (new := value(draft)) < 0.97 * highest:
+                break
+            if new > highest:
+                best, highest = draft, new
+        return best
+
+
+def _lowest(key: np.ndarray, free: np.ndarray) -> int:
+    return int(np.argmin(np.where(free, key, np.inf)))
+
+
+def any_of(rng: np.random.Generator, free: np.ndarray) -> int:
+    """Return a random one of the free places."""
+    return int(rng.choice(np.flatnonzero(free)))

@@ -1,0 +1,56 @@
+"""Designs that need no search: an evenly spread one, and mixtures of others."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pymc_infoplan.core.runs import by_neighbours, matches, take
+from pymc_infoplan.design.rules import Menu, Pick, Picks, located
+from pymc_infoplan.search.spaces import Space
+
+
+class Mixer:
+    """Makes batches that obey the rules, with the shared inputs and random picks of a `leader`.
+
+    A design is given as the runs that are wanted, in order. Those that the rules bar are skipped.
+    """
+
+    def __init__(self, space: Space, leader: Picks, others: Sequence[Picks]) -> None:
+        rules, self.rng = space.rules, space.rng
+        shared = {name: leader[0].action[name] for name in rules.shared}
+        spread = space.spread_over(shared)
+        table, self.designs = spread, []
+        for picks in [leader, *others]:
+            table, picks = located(table, picks)
+            self.designs.append([pick.index for pick in picks if not pick.explored])
+            if len(self.designs) == 1:
+                self.explored = [pick for pick in picks if pick.explored]
+
+        menu = Menu(table, rules)
+        self.usable = menu.possible.copy()
+        if shared:
+            self.usable &= matches({name: table.columns[name] for name in shared}, shared)
+        self.menu = menu
+        rows = np.flatnonzero(self.usable[: len(spread.labels)])
+        rows = rows[by_neighbours(take(table.columns, rows))]
+        self.even = rows[np.linspace(0, len(rows) - 1, rules.size).round().astype(int)].tolist()
+        self._spares = self.rng.permutation(rows)
+
+    def shuffled(self, rows: list[int]) -> list[int]:
+        return self.rng.permutation(rows).tolist()
+
+    def batch(self, wanted: list[int]) -> Picks | None:
+        """Return a full batch, or None if the rules end it early."""
+        menu, size = self.menu, self.menu.rules.size
+        picks: list[Pick] = list(self.explored)
+        waiting = iter(wanted)
+        while len(picks) < size:
+            free, costs = menu.offer(picks)
+            free &= self.usable
+            row = next((row for row in waiting if free[row]), None)
+            if row is None and not free[self._spares].any():
+                return None
+            if row is None:
+                row = self.rng.choice(self._spares[free[self._spares]])
+            picks.append(menu.pick(row, costs[row]))
+        return picks

@@ -1,0 +1,147 @@
+"""The fantasy back end: posteriors given simulated outcomes of the runs that are not yet back.
+
+By the chain rule, what an action adds to other runs is its own value, averaged over their outcomes.
+Each fantasy tells its simulated outcomes to its own particles, with tempering and moves. So this
+serves any model and any amount of information, at the price of an update for each fantasy. With no
+runs in the set there is one posterior, the real one, and its scorer gives the gains.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from pymc_infoplan.core.progress import progress
+from pymc_infoplan.core.resampling import systematic
+from pymc_infoplan.core.runs import Columns, action_at, key, length, stack
+from pymc_infoplan.eig.estimate import Estimate, average, summed
+from pymc_infoplan.goals.scorer import ROUGH_PARTICLES, Actions, Scorer
+from pymc_infoplan.posterior.belief import Belief
+from pymc_infoplan.valuation.valuer import Question, Valuer
+
+SPARE_TRUTHS = 32
+"""A truth that predicts nothing for some run is replaced there by one of this many others."""
+FEW = 8
+"""Among up to this many actions, a gain that is only a lower bound is worked out thoroughly."""
+
+
+@dataclass(frozen=True, eq=False)
+class Fantasies(Valuer):
+    """Gains for the question's criterion, averaged over some posteriors."""
+
+    question: Question
+    beliefs: Sequence[Belief]
+    seeds: np.ndarray
+    """(2, beliefs): for the gains, and for the fresh gains."""
+    count: int
+    """How many fantasies the real belief gives rise to."""
+    thorough: bool = False
+    invalid: list[int] = field(default_factory=list)
+    """The counts of particles that were left out of some score. Later valuers add to this list."""
+
+    def _scorers_for(self, seeds: np.ndarray, rough: bool) -> list[Scorer]:
+        pairs = zip(self.beliefs, seeds.tolist(), strict=True)
+        return [self.question.criterion.scorer(belief, seed, rough) for belief, seed in pairs]
+
+    @cached_property
+    def _scorers(self) -> list[Scorer]:
+        return self._scorers_for(self.seeds[0], rough=False)
+
+    @cached_property
+    def _rough(self) -> list[Scorer]:
+        return self._scorers_for(self.seeds[0], True) if self.can_be_rough else self._scorers
+
+    @property
+    def can_be_rough(self) -> bool:
+        many = len(self.beliefs[0].particles.flat) >= 4 * ROUGH_PARTICLES
+        return many and self.question.criterion.has_rough_scorer
+
+    def gains(self, actions: Columns) -> Estimate:
+        estimate = average([scorer(actions) for scorer in self._scorers])
+        self.invalid.extend(scorer.most_invalid for scorer in self._scorers)
+        for place in np.flatnonzero(estimate.is_bound & ~estimate.saturated).tolist():
+            if self.thorough and length(actions) <= FEW:
+                better = self._together([action_at(actions, place)], 1)
+                estimate = (
+                    estimate if better is None else estimate.replaced(np.array([place]), better)
+                )
+        return estimate
+
+    def rough_gains(self, actions: Columns) -> Estimate:
+        return average([scorer(actions) for scorer in self._rough])
+
+    def fresh_gains(self, actions: Columns) -> Estimate:
+        return replace(self, seeds=self.seeds[::-1]).gains(actions)
+
+    def gradient(self, action: Columns, rough: bool) -> Columns | None:
+        parts = []
+        for scorer in self._rough if rough else self._scorers:
+            if (part := scorer.gradient(action)) is None:
+                return None
+            parts.append(part)
+        return {name: np.mean([part[name] for part in parts], axis=0) for name in parts[0]}
+
+    def after(self, actions: Actions) -> "Fantasies":
+        if not actions:
+            return self
+        criterion, rng = self.question.criterion, np.random.default_rng(self.seeds.ravel())
+        if (given := criterion.given(self.beliefs[0], actions)) is not None:
+            return replace(self, question=replace(self.question, criterion=given))
+        if len(self.beliefs) == 1:
+            one_chain = criterion.all_latents and self.beliefs[0].settings.estimator.pools
+            beliefs = list(fantasy_posteriors(self.beliefs[0], actions, self.count, one_chain, rng))
+        else:
+            beliefs = [next(fantasy_posteriors(x, actions, 1, False, rng)) for x in self.beliefs]
+        return replace(self, beliefs=beliefs, seeds=rng.integers(2**62, size=(2, len(beliefs))))
+
+    def _together(self, actions: Actions, effort: float) -> Estimate | None:
+        parts = []
+        for scorer in self._scorers:
+            if (part := scorer.together(actions, effort / len(self.beliefs))) is None:
+                return None
+            self.invalid.append(scorer.most_invalid)
+            parts.append(part)
+        return average(parts)
+
+    def total(self, actions: Actions, effort: float = 1) -> Estimate:
+        """Return what runs add together, whatever their order.
+
+        As many runs as the particles can show are scored at once, and are then told to the
+        fantasies. Information grows as the log of the number of runs, so a few blocks suffice.
+        """
+        left = sorted(actions, key=key)
+        left = [left[i] for i in np.random.default_rng(0).permutation(len(left))]
+        valuer, terms = self, []
+        with progress("Scoring", len(left), self.question.belief.settings.progressbar) as advance:
+            while left:
+                size = len(left)
+                while size > 1 and (term := valuer._together(left[:size], effort)) is None:
+                    size = -(-size // 3)
+                terms.append(term if size > 1 and term else valuer.gains(stack(left[:1])))
+                if size < len(left):
+                    valuer = valuer.after(left[:size])
+                left = left[size:]
+                advance(size)
+        return summed(terms)
+
+
+def fantasy_posteriors(
+    belief: Belief,
+    actions: Actions,
+    count: int,
+    one_chain: bool,
+    rng: np.random.Generator,
+    along: np.ndarray | None = None,
+) -> Iterator[Belief]:
+    """Yield the posteriors after `count` simulations of some runs.
+
+    Their truths are spread evenly `along` a value (N,) of the particles; by default their first.
+    """
+    points, weights = belief.particles.flat, belief.particles.weights.ravel()
+    order = np.argsort(points[:, 0] if along is None else along, kind="stable")
+    truths = order[systematic(weights[order], count, rng.random())]
+    spares = rng.choice(len(weights), SPARE_TRUTHS, p=weights / weights.sum())
+    for index, truth in enumerate(truths):
+        runs = belief.simulated_runs(points[[truth, *spares]], actions, rng)
+        yield belief.quiet_chain(index if one_chain else None).observe(runs, rng)[0]

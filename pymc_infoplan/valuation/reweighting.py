@@ -1,0 +1,200 @@
+"""The reweighting back end: the log weights of N particles under each of S simulated studies.
+
+The first S particles each serve as the truth of a study. A run adds the log likelihoods of the
+outcomes that they simulate, and removing the run subtracts them. This is right for any model whose
+runs are independent given a particle, until a few particles hold all of a study's weight.
+
+A candidate is valued by how far one more outcome would move each study's posterior. That has far
+less noise than the difference between two totals. Only M particles of a study take part. They are
+drawn by priority sampling (Duffield, Lund and Thorup 2007), which keeps every heavy one, and no
+copies.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from pymc_infoplan.core.runs import Columns, blocks_of, length, stack, take
+from pymc_infoplan.eig.estimate import RESOLVED_FROM, Estimate, concatenate
+from pymc_infoplan.eig.estimator import simulated
+from pymc_infoplan.goals.reweighted import Gain
+from pymc_infoplan.goals.scorer import Actions
+from pymc_infoplan.posterior.gaussian import MAX_INVALID
+from pymc_infoplan.valuation.valuer import ExchangeValuer, Pool, Question
+
+BLOCK = 2**19
+"""About how many log likelihoods are worked on at once."""
+FEWEST_KEPT = 48
+"""The least M. It is larger where there are few candidates."""
+SPENT = 0.15
+"""From this mean sum of squared weights, a study has too few particles to show further gains."""
+SMALLEST_LOG = -40
+"""Weights this far below the largest count for nothing, and would be slow subnormal numbers."""
+ROUNDING = 1e-6
+"""The error of a gain in single precision."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reweighting(ExchangeValuer):
+    """Its gains are rough, and serve searches. A design's stated figure comes from a scorer."""
+
+    question: Question
+    gain: Gain
+    points: np.ndarray
+    log_weights: np.ndarray
+    """(S, N), up to a constant for each study."""
+    seed: int
+    """Of the next run's outcomes. Candidates are tried with those of the seed before the first."""
+    first_seed: int
+
+    capacity = 128
+    is_noisy = True
+
+    @classmethod
+    def of(cls, question: Question, studies: int, particles: int) -> "Reweighting | None":
+        """Return the valuer of the pending runs, or None if the criterion or the model has none."""
+        belief = question.belief
+        if not belief.problem.memoryless:
+            return None
+        rng = np.random.default_rng([question.seed, studies])
+        points = np.asfortranarray(belief.particles.shuffled(rng, particles))
+        gain = question.criterion.gain(belief, points)
+        if gain is None:
+            return None
+        seed = int(rng.integers(2**62))
+        valuer = cls(question, gain, points, np.zeros((studies, particles)), seed + 1, seed)
+        valuer = valuer.after(question.pending)
+        return None if valuer.collision > SPENT else valuer
+
+    def log_likelihoods(self, actions: Columns, seed: int) -> np.ndarray:
+        """Return (S, N, A), relative to each study's truth; NaN if the model predicts nothing."""
+        belief, (studies, particles) = self.question.belief, self.log_weights.shape
+        truths = np.arange(studies)
+        table = np.empty((studies, particles, length(actions)), np.float32)
+        for index in blocks_of(actions, max(BLOCK // self.log_weights.size, 1)):
+            predictive = belief.problem.predict(self.points, belief.history, take(actions, index))
+            logp = predictive.log_density(simulated(predictive, truths, seed), slice(0, particles))
+            with np.errstate(invalid="ignore"):
+                logp = logp - logp[:, truths, truths, None]
+            logp = np.fmin(np.fmax(logp, -1e4, out=logp), 1e4, out=logp)
+            if predictive.invalid is not None:
+                logp[predictive.invalid.mean(axis=1) > MAX_INVALID] = np.nan
+            table[..., index] = np.moveaxis(logp, 0, 2)
+        return table
+
+    def changed(self, action: Columns, seed: int, sign: int) -> "Reweighting":
+        """Return the valuer with one run added or removed, whose outcomes have this seed."""
+        change = np.nan_to_num(self.log_likelihoods(action, seed)[..., 0])
+        log_weights = self.log_weights + sign * change
+        return replace(self, log_weights=log_weights, seed=max(self.seed, seed + 1))
+
+    def after(self, actions: Actions) -> "Reweighting":
+        valuer = self
+        for action in actions:
+            valuer = valuer.changed(stack([action]), valuer.seed, 1)
+        return valuer
+
+    @cached_property
+    def _weights(self) -> np.ndarray:
+        return _normalised(self.log_weights.astype(np.float32))
+
+    @cached_property
+    def collision(self) -> float:
+        """The studies' mean sum of squared weights, which is one over the effective sample size."""
+        return float(np.mean(np.einsum("sn,sn->s", self._weights, self._weights)))
+
+    def _kept(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the places (S, M) of some particles of each study, and their new weights."""
+        weights = self._weights
+        studies, particles = weights.shape
+        if count >= particles:
+            return np.tile(np.arange(particles), (studies, 1)), weights
+        uniform = 1 - np.random.default_rng(self.seed).random(weights.shape, np.float32)
+        priorities = weights / uniform
+        index = np.argpartition(-priorities, count, axis=1)[:, : count + 1]
+        threshold = np.take_along_axis(priorities, index[:, -1:], axis=1)
+        kept = np.maximum(np.take_along_axis(weights, index[:, :-1], axis=1), threshold)
+        return index[:, :-1], kept / kept.sum(axis=1, keepdims=True)
+
+    def gains_from(self, table: np.ndarray) -> Estimate:
+        """Return the gains of the actions that have these `log_likelihoods`."""
+        studies, _, actions = table.shape
+        index, before = self._kept(max(BLOCK // 2 // (studies * actions), FEWEST_KEPT))
+        after = table[np.arange(studies)[:, None], index]
+        after += np.log(before)[..., None]
+        after = _normalised(after).mT
+        gains = self.gain(index, before, after)
+        # True gains are never negative, so the negative ones show the size of the noise.
+        noise = np.sqrt(2 * np.mean(np.minimum(gains, 0) ** 2, axis=0) / studies)
+        value = np.maximum(gains.mean(axis=0, dtype=float), 0)
+        return Estimate.of(
+            value,
+            saturation=self.collision,
+            floor=RESOLVED_FROM * (noise + ROUNDING),
+            unseen=np.hypot(
+                gains.std(axis=0) / np.sqrt(studies), value / np.sqrt(len(self.points))
+            ),
+        )
+
+    def gains(self, actions: Columns) -> Estimate:
+        places = np.arange(length(actions))
+        blocks = np.array_split(places, -(-len(places) * self.log_weights.size // (16 * BLOCK)))
+        tables = (self.log_likelihoods(take(actions, x), self.first_seed) for x in blocks)
+        return concatenate(list(map(self.gains_from, tables)))
+
+    def pool(self, candidates: Columns, places: list[int]) -> "ReweightedPool":
+        table = np.nan_to_num(self.log_likelihoods(candidates, self.first_seed), copy=False)
+        pool = ReweightedPool(self, candidates, table, (), 0.0)
+        for place in places:
+            pool = pool.added(place)
+        return pool
+
+
+def _normalised(log_weights: np.ndarray) -> np.ndarray:
+    """Turn log weights (S, N, ...) into weights, in place. None of them is zero."""
+    log_weights -= log_weights.max(axis=1, keepdims=True)
+    weights = np.exp(np.maximum(log_weights, SMALLEST_LOG, out=log_weights), out=log_weights)
+    weights /= weights.sum(axis=1, keepdims=True)
+    return np.asarray(weights)
+
+
+@dataclass(frozen=True, eq=False)
+class ReweightedPool(Pool):
+    """The candidates' log likelihoods are worked out once."""
+
+    studies: Reweighting
+    candidates: Columns
+    table: np.ndarray
+    runs: tuple[tuple[int, int], ...]
+    """Each run's place, and the seed of its outcomes."""
+    total: float
+
+    work = 4000.0
+
+    @property
+    def valuer(self) -> Reweighting:
+        return self.studies
+
+    @cached_property
+    def gains(self) -> tuple[np.ndarray, np.ndarray]:
+        found = self.studies.gains_from(self.table)
+        return found.value, found.floor
+
+    @property
+    def is_spent(self) -> bool:
+        return self.studies.collision > SPENT
+
+    def added(self, place: int) -> "ReweightedPool":
+        seed = self.studies.seed
+        studies = self.studies.changed(take(self.candidates, slice(place, place + 1)), seed, 1)
+        total = self.total + self.gains[0][place]
+        return replace(self, studies=studies, runs=(*self.runs, (place, seed)), total=total)
+
+    def removed(self, place: int) -> "ReweightedPool":
+        run = next(run for run in self.runs if run[0] == place)
+        studies = self.studies.changed(take(self.candidates, slice(place, place + 1)), run[1], -1)
+        rest = replace(self, studies=studies, runs=tuple(x for x in self.runs if x is not run))
+        # This keeps the gains that it has just worked out, which `replace` would not.
+        object.__setattr__(rest, "total", self.total - rest.gains[0][place])
+        return rest
