@@ -18,7 +18,7 @@ from pymc_infoplan.eig.estimator import dense_chunks
 from pymc_infoplan.eig.families import MAX_OUTCOMES, MAX_SPREAD
 from pymc_infoplan.eig.predictive import Gaussian, Linear, Nodes, Predictive
 
-MATRIX_WORK, COMPILED_WORK, GRAPH_WORK = 0.1, 2.0, 15.0
+MATRIX_WORK, COMPILED_WORK, GRAPH_WORK = 0.1, 2.0, 40.0
 """About how many nanoseconds a pair of an outcome and a particle takes: for each term of a matrix
 product, in a compiled family, and in PyMC's own graph. They only have to be of the right size."""
 IMPOSSIBLE = -1e30

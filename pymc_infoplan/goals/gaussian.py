@@ -130,7 +130,7 @@ class Covariances:
     def after(self, actions: Sequence[Mapping[str, Any]]) -> tuple[Self, np.ndarray]:
         """Return the covariances after these runs, and their joint gains (H, S)."""
         blocks = [
-            (partial(self.rows, take(columns, block)), repeats[block])
+            (partial(self.around.kept_factors, take(columns, block)), repeats[block])
             for columns, repeats in distinct(actions)
             for block in self._blocks(columns)
         ]
@@ -144,7 +144,7 @@ class Covariances:
         ranks = []
 
         def told(finished: Covariances | None) -> tuple[Self, np.ndarray]:
-            later: Self = self
+            later = self
             total = np.zeros(self.roots.shape[:2])
             for place, (_, repeats) in enumerate(blocks):
                 rows = rows_of(place)
@@ -155,8 +155,8 @@ class Covariances:
                 total += gains
             return later, total
 
-        later, total = told(None)
-        return self.mended(*(told(later) if max(ranks) > self._outcome_size else (later, total)))
+        linear = told(None)
+        return self.mended(*(told(linear[0]) if max(ranks) > self._outcome_size else linear))
 
     @property
     def _outcome_size(self) -> int:

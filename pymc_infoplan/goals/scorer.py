@@ -105,6 +105,10 @@ class Scorer(ABC):
         """
         return None
 
+    def can_afford(self, actions: Actions, share: float) -> bool:
+        """Return whether `together` could score these runs with a share of its usual work."""
+        return True
+
     def gradient(self, action: Columns) -> Columns | None:
         """Return the derivatives of one action's ranking score by its real inputs, if known."""
         return None
@@ -198,6 +202,10 @@ class ParticleScorer(Scorer):
                 return None
         # Some studies may saturate although most do not, and then the figure is a little low.
         return replace(found, unseen=np.hypot(found.unseen, found.excess))
+
+    def can_afford(self, actions: Actions, share: float) -> bool:
+        predictive = joined(replicates(self.belief, self.points, actions))
+        return share * affordable_studies(predictive, self.weights) >= FEWEST_STUDIES
 
     def _merged(self, points: np.ndarray, weights: np.ndarray) -> np.ndarray:
         merging = self.estimator.pools and not self.belief.problem.discrete

@@ -44,9 +44,9 @@ class Variance(Aim):
     Parameters
     ----------
     target
-        Names of variables, Deterministics or their elements, for an A-optimal design, or a c-optimal
-        one if there is one number. Default: all free variables. `Predictions` gives an I-optimal
-        design, for the weighted mean over its inputs of the variance of the outcome's mean.
+        Names of variables, Deterministics or their elements, for an A-optimal design, or a
+        c-optimal one if there is one number. Default: all free variables. `Predictions` gives an
+        I-optimal design, for the weighted mean over its inputs of the variance of the mean.
     weights
         For names, a number for each element, which multiplies its variance on the natural scale.
 

@@ -14,14 +14,23 @@ is too small, so it is raised until the draws' mean covariance is no wider than 
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from scipy import special
 
-from pymc_infoplan.core.runs import MEASURE, Columns, by_measure, distinct, length, take
+from pymc_infoplan.core.runs import (
+    MEASURE,
+    Columns,
+    action_at,
+    by_measure,
+    distinct,
+    key,
+    length,
+    take,
+)
 from pymc_infoplan.eig.fisher import STEP, fisher_factors, slopes
 from pymc_infoplan.eig.predictive import Predictive
 from pymc_infoplan.errors import NotGaussian
@@ -33,6 +42,8 @@ MAX_POINTS = 4000
 MAX_MEASURED = 2048
 BLOCK = 2**18
 """About how many pairs of an action and a point are evaluated at once."""
+MAX_KEPT = 2**23
+"""The most numbers of Fisher factors that are kept."""
 MAX_INVALID = 0.1
 """The share of the draws that may predict nothing for an action."""
 LEAST_PRIOR = 1e-3
@@ -116,6 +127,7 @@ class Neighbourhood:
     """Whether all outcomes so far were Normal, with a known variance."""
     most_invalid: float = 0.0
     """The largest share of the draws that has predicted nothing for one action."""
+    _kept: dict[str, np.ndarray] = field(default_factory=dict, init=False)
 
     def _stencils(self, width: int) -> Iterator[np.ndarray]:
         """Yield the stencils (n, 2 D + 1, D) of as many draws as can give `width` values each."""
@@ -135,6 +147,21 @@ class Neighbourhood:
             with np.errstate(invalid="ignore"):
                 parts.append(slopes(values.mT))
         return np.concatenate(parts)
+
+    def kept_factors(self, actions: Columns) -> np.ndarray:
+        """Do as `factors`, and keep them. Finalists and their parts share most of their actions."""
+        names = [key(action_at(actions, place)) for place in range(length(actions))]
+        known = {name: self._kept[name] for name in names if name in self._kept}
+        new = [place for place, name in enumerate(names) if name not in known]
+        if new:
+            rows = np.moveaxis(self.factors(take(actions, np.array(new))), 3, 0)
+            known |= {names[place]: own for place, own in zip(new, rows, strict=True)}
+        if (len(self._kept) + len(new)) * known[names[0]].size <= MAX_KEPT:
+            self._kept.update(known)
+        found = np.zeros((*self.centres.shape, max(x.shape[2] for x in known.values()), len(names)))
+        for place, name in enumerate(names):
+            found[:, :, : known[name].shape[2], place] = known[name]
+        return found
 
     def factors(self, actions: Columns) -> np.ndarray:
         """Return the factors (S, D, r, A) of the Fisher information of checked actions."""

@@ -164,15 +164,12 @@ class _Finalists:
             return found[0]  # each run of each finalist would need an update of every fantasy
         mixer = Mixer(self.space, found[0], found[1:])
         leader, *others = mixer.designs
-        wanted = [mixer.even, mixer.even[::2] + mixer.shuffled(leader)]
-        wanted += [rows + mixer.shuffled(leader) for rows in others]
-        complete = [picks for picks in found if len(picks) == size and not mixer.explored]
-        mixed = [picks for picks in map(mixer.batch, wanted) if picks is not None]
-        by_runs = {
-            tuple(sorted(map(key, actions_of(x)))): x
-            for x in reversed([found[0], *complete, *mixed])
-        }
-        designs = sorted(by_runs.values(), key=lambda picks: picks is not found[0])
+        # A design that a search left short is filled up from the leader.
+        searched = [found[0], *(mixer.batch(rows + mixer.shuffled(leader)) for rows in others)]
+        if not mixer.explored:
+            searched += [picks for picks in found[1:] if len(picks) == size]
+        plain = [mixer.batch(mixer.even), mixer.batch(mixer.even[::2] + mixer.shuffled(leader))]
+        designs = _distinct([*searched, *plain])
         if len(designs) == 1:
             return found[0]
 
@@ -182,4 +179,16 @@ class _Finalists:
         values = np.array([figure.value[0] for figure in figures])
         # A search has reasons for its design, so a rival must be better by more than noise.
         values[0] += figures[0].se[0] / 2 * (method == "particles")
-        return designs[int(np.argmax(back_ends.question.criterion.objective.net(values, costs)))]
+        net = back_ends.question.criterion.objective.net(values, costs)
+        # A plain design must not win by holding runs that cost nothing and teach nothing.
+        count = len(_distinct(searched))
+        net[count:][values[count:] < values[np.argmax(net[:count])]] = -np.inf
+        return designs[int(np.argmax(net))]
+
+
+def _distinct(designs: list[Picks | None]) -> list[Picks]:
+    """Return the first of each design, in whatever order it has its runs."""
+    found: dict[tuple[str, ...], Picks] = {}
+    for picks in filter(None, designs):
+        found.setdefault(tuple(sorted(map(key, actions_of(picks)))), picks)
+    return list(found.values())

@@ -9,7 +9,7 @@ from pymc_infoplan.eig.estimate import Estimate
 from pymc_infoplan.goals.gaussian import Covariances
 from pymc_infoplan.goals.information import Information
 from pymc_infoplan.goals.scorer import Actions
-from pymc_infoplan.valuation.gaussian import Gaussian
+from pymc_infoplan.valuation.gaussian import MIN_DRAWS, Gaussian
 from pymc_infoplan.valuation.sequences import SequenceValuer, Totals
 
 PART_NATS, PART_RUNS, PARTS = 3.5, 24, 4
@@ -29,19 +29,21 @@ def relative_gap(first: float, first_se: float, second: float, second_se: float)
 def gap_in_parts(gaussian: Gaussian, actions: Actions) -> float:
     """Compare on random parts of a design and the pending runs, each small enough for particles.
 
-    The parts are valued by the criterion if particles can do that, and else for all latents.
+    The parts are valued by the criterion if particles can do that quickly. Otherwise they are valued
+    for all latents, which takes fewer particles.
     """
-    question, covariances = gaussian.question, gaussian.covariances
-    around = covariances.around
+    question, around = gaussian.question, gaussian.covariances.around
     runs = sorted([*question.pending, *actions], key=key)
     runs = [runs[i] for i in np.random.default_rng(question.seed).permutation(len(runs))]
-    whole = Covariances(around, around.roots[None], covariances.spreads)
-    few = whole.some(slice(32))
+    few = Covariances(around, around.roots[None], None).some(slice(MIN_DRAWS))
+    gains: dict[str, float] = {}
 
     parts: list[list] = [[]]
     taught = 0.0
     for run in runs:
-        gain = float(few.each(few.rows(stack([run]))).mean())
+        if key(run) not in gains:
+            gains[key(run)] = float(few.each(few.rows(stack([run]))).mean())
+        gain = gains[key(run)]
         if parts[-1] and (taught + gain > PART_NATS or len(parts[-1]) == PART_RUNS):
             if len(parts) == PARTS:
                 break
@@ -50,17 +52,15 @@ def gap_in_parts(gaussian: Gaussian, actions: Actions) -> float:
         parts[-1].append(run)
         taught += gain
 
-    for criterion in dict.fromkeys([question.criterion, Information()]):
-        scorer = criterion.scorer(question.belief, question.seed)
+    tries = [(question.criterion, False), (Information(), False), (Information(), True)]
+    for criterion, rough in dict.fromkeys(tries):
+        scorer = criterion.scorer(question.belief, question.seed, rough)
+        if not (rough or scorer.can_afford(parts[0], 1 / PARTS)):
+            continue
         found = [(part, scorer.together(part, 1 / PARTS)) for part in parts]
         if not (scored := [(part, estimate) for part, estimate in found if estimate is not None]):
             continue
-        start = whole
-        if not criterion.all_latents:
-            start = covariances
-            if question.pending:
-                start = criterion.gaussian(question.belief)(around, False)
-        figures = []
+        start, figures = criterion.gaussian(question.belief)(around, False), []
         for part, estimate in scored:
             own = replace(gaussian, covariances=start).total(part)[0]
             figures.append([own.value[0], own.se[0], estimate.value[0], estimate.se[0]])

@@ -27,6 +27,8 @@ def scoring_draws(frame: Frame, most: int) -> int:
     """Return at how many draws designs are scored. That does not depend on the design."""
     rows = 100 + sum(len(repeats) for _, repeats in frame.measured)
     count = SCORING_WORK // (2 * frame.size * rows + frame.size**3 // 8)
+    # With many latents, the figure at one draw is already a sum of many terms.
+    count = min(count, 4096 // frame.size)
     return min(int(np.clip(count, MIN_DRAWS, most)), len(frame.points))
 
 
@@ -60,15 +62,16 @@ class Gaussian(ExchangeValuer):
             leverages = few.leverages(few.rows(some))
             tolerances = {"rtol": 100 * DIGITS, "atol": DIGITS * leverages.max()}
             if np.allclose(leverages, leverages[:, :1], **tolerances):
-                return self._at_last(1)
+                return self.at(slice(-1, None))
         each = around.frame.size + 8 + 100 * self.covariances.work / len(around.centres)
-        draws = SEARCH_WORK * np.clip(32 / size, 1, 2) / (count * each)
-        return self._at_last(int(np.clip(draws, MIN_DRAWS, len(around.centres))))
+        draws = SEARCH_WORK * np.clip(32 / size, 1 / 4, 2) / (count * each)
+        return self.at(slice(-int(np.clip(draws, MIN_DRAWS, len(around.centres))), None))
 
-    def _at_last(self, draws: int) -> "Gaussian":
+    def at(self, draws: slice) -> "Gaussian":
+        """Return a rougher valuer of the pending runs, at some of the frame's draws."""
         question, frame = self.question, self.covariances.around.frame
         approximation = question.criterion.gaussian(question.belief)
-        covariances = approximation(frame.around(slice(-draws, None)), True)
+        covariances = approximation(frame.around(draws), True)
         return Gaussian(question, covariances).after(question.pending)
 
     @property

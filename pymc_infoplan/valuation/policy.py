@@ -28,9 +28,9 @@ from pymc_infoplan.goals.information import Information
 from pymc_infoplan.goals.scorer import Actions
 from pymc_infoplan.posterior.gaussian import MAX_POINTS
 from pymc_infoplan.valuation import expected_sd
-from pymc_infoplan.valuation.checks import gap_in_first_steps, gap_in_parts, relative_gap
+from pymc_infoplan.valuation.checks import PART_NATS, gap_in_first_steps, gap_in_parts, relative_gap
 from pymc_infoplan.valuation.fantasies import Fantasies
-from pymc_infoplan.valuation.gaussian import Gaussian
+from pymc_infoplan.valuation.gaussian import MIN_DRAWS, Gaussian
 from pymc_infoplan.valuation.reweighting import Reweighting
 from pymc_infoplan.valuation.sequences import Separately, SequenceValuer, Totals
 from pymc_infoplan.valuation.valuer import Method, Question, Valuer
@@ -279,7 +279,9 @@ class BackEnds:
         """Return the figures by which to choose among designs. All share their simulations."""
         if method == "gaussian":
             with self.trying_gaussian():
-                return [self.gaussian().total(actions)[0] for actions in designs]
+                draws = len(self.gaussian().covariances.around.centres)
+                valuer = self.gaussian().at(slice(max(draws // 3, MIN_DRAWS)))
+                return [valuer.total(actions)[0] for actions in designs]
         seed = self.question.seed + 1
         found = [self._reweighted(actions, seed, COMPARING) for actions in designs]
         return [
@@ -320,7 +322,10 @@ class BackEnds:
         quick = self.rough_for_sequences() if self.question.criterion.all_latents else None
         if quick is not None:
             gap, doubt = gap_in_first_steps(quick, steps, shares, totals.mapped(lambda x: x[0]))
-        elif (verdict := self.check([action_at(step, 0) for step in steps])) is None:
+            # If that was inconclusive, a sequence that teaches little is checked as a whole.
+            if doubt < SMALL_GAP or totals.value[0, -1] > PART_NATS or len(shares) > 1:
+                return replace(totals, se=np.hypot(totals.se, doubt * totals.value)), gap
+        if (verdict := self.check([action_at(step, 0) for step in steps])) is None:
             gap = doubt = 1.0
         elif len(shares) == 1:
             scale = totals.value / max(totals.value[0, -1], 1e-300)

@@ -8,10 +8,10 @@ import pytest
 from scipy import stats
 
 import pymc_infoplan as ip
-from pymc_infoplan.design import climb, racing
 from pymc_infoplan.design.box import Ranges
 from pymc_infoplan.design.constraints import Constraints
 from pymc_infoplan.design.region import Region
+from pymc_infoplan.search import climb, racing
 from tests.helpers import line_model, planner
 
 W = np.resize([1.0, -2, 3], 10) / np.sqrt(43)

@@ -185,8 +185,8 @@ def test_runs_that_must_find_their_own_means_teach_nothing_about_the_noise():
         level = pm.Normal("level", 0, 100, shape=3)[pm.Data("specimen", np.zeros(0, int))]
         pm.Normal("y", level, pm.LogNormal("sd", 0, 1), observed=np.zeros(0))
     study = planner(model, {"specimen": [0, 1, 2]}, target="sd", draws=250)
-    with pytest.warns(ip.InfoplanWarning, match="differs from the particles by (9.|100)%"):
-        study.evaluate({"specimen": [0, 1, 2]}, method="gaussian")
+    assert study.evaluate({"specimen": [0, 1, 2]}, method="gaussian").mi < 0.01
+    assert study.ask(batch=4).actions["specimen"].nunique() == 1
     assert study.evaluate({"specimen": [0] * 40}, method="gaussian").mi == pytest.approx(
         2.2, abs=0.1
     )

@@ -248,7 +248,7 @@ def test_particles_that_predict_nothing_are_left_out():
     study = planner(model, {"x": [-9.0, 0.0]}, target=ip.Predictions({"x": [-9.0]}))
     with pytest.warns(ip.InfoplanWarning, match="predict NaN"):
         assert study.ask().action == {"x": 0.0}
-    with pytest.raises(ip.ActionError, match=r"At x=50 .* Leave that input out"):
+    with pytest.raises(ip.ActionError, match=r"At x=50 .* Leave that action out"):
         study.ask(target=ip.Predictions({"x": [-9.0, 50.0]}))
     with pytest.raises(ip.ActionError, match=r"At x=0 .* NaN for \d+ of 4000 draws"):
         study.predict({"x": [0.0]})
