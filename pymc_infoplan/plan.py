@@ -14,7 +14,7 @@ from pymc_infoplan.core.runs import Run, Runs, as_frame, described, length, meas
 from pymc_infoplan.eig.estimate import deviation
 from pymc_infoplan.errors import OptionError, positive
 from pymc_infoplan.goals import decision
-from pymc_infoplan.goals.aim import Names, shown_by
+from pymc_infoplan.goals.aim import Aim, Names, shown_by
 from pymc_infoplan.goals.criterion import Criterion
 from pymc_infoplan.plots import markup
 from pymc_infoplan.plots.design import plot_design
@@ -54,8 +54,7 @@ class Plan:
     _outcomes: Mapping[str, tuple[int, ...] | None]
     """The shape of each outcome, or None if no run of this plan measures it."""
     _known: KnownRuns
-    _shown: Names
-    """What `expected_sd` is about."""
+    _target: Aim | Names
     mi: float
     """The expected information gain (mutual information) of the action, or of the whole batch."""
     se: float
@@ -168,7 +167,9 @@ class Plan:
 
     @cached_property
     def _expected_sd(self) -> pd.Series:
-        labels, values = self._design.question.belief.problem.quantities.elements(self._shown)
+        labels, values = self._design.question.belief.problem.quantities.elements(
+            shown_by(self._target)
+        )
         return pd.Series(self._design.expected_sd(values), labels, name="expected_sd")
 
     @cached_property
@@ -350,7 +351,7 @@ def plan_of(design: Design, study: Study) -> Plan:
         PlannedRuns(runs, [plain(pick.label) for pick in design.picks], state.known),
         outcomes,
         KnownRuns(state.known, schema),
-        shown_by(study.spec.target),
+        study.spec.target,
         mi=float(information.value[0]),
         se=float(information.se[0]),
         saturated=bool(information.saturated[0]),
@@ -390,6 +391,11 @@ def best_rate(plan: Plan) -> float:
         spent = np.arange(1, len(later["mi"]) + 1) if per_run else later["cost"]
         rates = np.append(rates, later["mi"] / spent)
     return float(np.nanmax(rates))
+
+
+def target_of(plan: Plan) -> Aim | Names:
+    """Return the target that a plan was made for."""
+    return plan._target
 
 
 def planned_runs(plan: Plan) -> PlannedRuns:

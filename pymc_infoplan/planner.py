@@ -42,7 +42,7 @@ from pymc_infoplan.goals.aim import Aim, goal_for, shown_by
 from pymc_infoplan.goals.decision import Decision, decision_table
 from pymc_infoplan.model.rivals import ModelComparison
 from pymc_infoplan.networks.network import GeneNetwork
-from pymc_infoplan.plan import Plan, plan_of, planned_runs
+from pymc_infoplan.plan import Plan, plan_of, planned_runs, target_of
 from pymc_infoplan.plots import markup
 from pymc_infoplan.plots.course import plot_course
 from pymc_infoplan.plots.residuals import plot_residuals
@@ -119,7 +119,8 @@ class Planner:
         action.
     target
         What to learn about: names of variables or Deterministics, or elements such as
-        ``"effect[north]"``; or `Predictions`, or a `Decision`. Default: all latents.
+        ``"effect[north]"``; or `Predictions`, a `Variance` or a `Decision`. Default: all
+        latents.
     discrepancy
         True, or a `Discrepancy` with its settings, if the model is only roughly right. A smooth
         unknown function of the action is then added to the outcome's location.
@@ -337,7 +338,11 @@ class Planner:
         return self._plan(design, study)
 
     def evaluate(
-        self, design: Mapping[str, Any] | pd.DataFrame | Plan, *, method: Method | None = None
+        self,
+        design: Mapping[str, Any] | pd.DataFrame | Plan,
+        *,
+        method: Method | None = None,
+        target: str | Sequence[str] | Aim | None = None,
     ) -> Plan:
         """Return a plan for your own design: what it would teach, beyond the pending runs.
 
@@ -346,8 +351,8 @@ class Planner:
         design
             A table with a row for each run, on the list of candidates or not; or an earlier plan.
             The planner's `cost` prices the runs. Its `allowed` and `repeat` do not bind them.
-        method
-            As for `ask`.
+        method, target
+            As for `ask`. For a plan, the default target is the one that it was made for.
 
         Returns
         -------
@@ -360,7 +365,9 @@ class Planner:
         >>> round(plan.mi, 1), plan.expected_sd.round(2).to_dict()
         (0.6, {'slope': 0.25})
         """
-        study = self._study
+        if target is None and isinstance(design, Plan):
+            target = target_of(design)
+        study = self._study.with_target(target)
         table = planned_runs(design).table() if isinstance(design, Plan) else design
         return self._plan(evaluated(study, self._view, table, method), study)
 

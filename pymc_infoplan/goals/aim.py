@@ -39,6 +39,15 @@ class Aim(ABC):
         """Return what `expected_sd` and the course plot show; None for the free variables."""
         return None
 
+    def _predictions(self) -> "Aim | None":
+        """Return the `Predictions` that it is about, if any."""
+        return None
+
+
+def predictions_in(target: Aim | Names) -> Aim | None:
+    """Return the `Predictions` that a target is about, if any."""
+    return target._predictions() if isinstance(target, Aim) else None
+
 
 def goal_for(problem: Problem, target: Aim | Names, candidates: Table | Box) -> Criterion:
     """Return the goal that ``target=`` sets."""

@@ -76,6 +76,9 @@ class Predictions(Aim):
         options = {"weights": self._weights, "threshold": self._threshold, "outcome": self._outcome}
         return {"inputs": self._inputs, **options}
 
+    def _predictions(self) -> Aim:
+        return self
+
     def _shares(self, inputs: Table | Box) -> np.ndarray:
         """Return the weights, in the inputs' order and summing to one."""
         if self._weights is None:

@@ -62,15 +62,15 @@ class GainScorer(ParticleScorer):
             collisions[:, part] = np.einsum("asn,asn->as", after, after)
         value = gains @ sample.shares
 
-        # The particles err twice: as sources, and about as much again as the posterior's sample.
-        influence = np.sqrt(2) * sample.influence(gains) + batched(
-            sample.errors_within(gains) * rng.choice([-1, 1], gains.shape[1])
-        )
-        influence[:, 0] += value * np.sqrt(before @ before)
-        # Chance correlations among the particles give a gain with the spread of a chi-square.
+        # Chance correlations among the particles shift the posterior too. The square of that
+        # shift has the spread of a chi-square, and its product with the true shift is an error.
         collision = collisions @ sample.shares
         moved = np.maximum(collision - before @ before, 0)
-        noise = np.sqrt(2 * moved * np.minimum(moved, before @ before))
+        shared = np.minimum(moved, before @ before)
+        noise = np.sqrt(2 * moved * shared)
+        within = sample.errors_within(gains) * rng.choice([-1, 1], gains.shape[1])
+        influence = sample.influence(gains) + batched(within)
+        influence[:, 0] += 2 * np.sqrt(np.maximum(value, 0) * shared)
         return Estimate.of(
             np.maximum(value, 0),
             influence.astype(np.float32),

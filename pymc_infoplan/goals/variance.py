@@ -19,7 +19,7 @@ from pymc_infoplan.core.runs import Columns
 from pymc_infoplan.design.box import Box
 from pymc_infoplan.design.tables import Table
 from pymc_infoplan.errors import ModelError, NotGaussian, OptionError, listed, name_list
-from pymc_infoplan.goals.aim import Aim, Names, goal_for
+from pymc_infoplan.goals.aim import Aim, Names, goal_for, predictions_in
 from pymc_infoplan.goals.criterion import Approximation, Criterion, Reach
 from pymc_infoplan.goals.gaussian import Covariances
 from pymc_infoplan.goals.inputs import Inputs, mean_outcomes
@@ -79,6 +79,9 @@ class Variance(Aim):
 
     def _shown(self) -> Names:
         return None if isinstance(self._target, Predictions) else self._target
+
+    def _predictions(self) -> Aim | None:
+        return predictions_in(self._target)
 
     def _goal(self, problem: Problem, candidates: Table | Box) -> "SummedVariance":
         information = goal_for(problem, self._target, candidates)

@@ -124,6 +124,9 @@ class BoxSearch:
             earlier = records[-1 - patience] if len(records) > patience else 0
             if 0 < records[-1] < (1 + NEGLIGIBLE) * earlier:
                 break
+        # On a narrow ridge few random steps survive, so each input also tries both its ends.
+        best = self.unit[np.argmax(self.utility)]
+        self._add(np.concatenate([np.where(np.eye(size), end, best) for end in (0.0, 1.0)]))
         gaining = size > 2 and records[-1] > (1 + AGREED) * records[-2]
         return not (gaining or (refused and box.continuous > 2))
 

@@ -1,8 +1,9 @@
 """Settle a study's discrepancy, for the inputs at which it predicts and those that it measures."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
+from pymc_infoplan.goals.aim import predictions_in
 from pymc_infoplan.goals.prediction_target import Predictions, weighted_inputs
 from pymc_infoplan.study.options import Specification
 
@@ -14,7 +15,7 @@ def with_bases(spec: Specification, model: Any) -> Specification:
         return plain
     problem = plain.wrap(model, None)
     candidates = plain.checked_candidates(problem)
-    target = spec.target if isinstance(spec.target, Predictions) else Predictions()
+    target = cast(Predictions, predictions_in(spec.target) or Predictions())
     others, _ = weighted_inputs(Predictions(), problem, candidates)
     inputs, weights = weighted_inputs(target, problem, candidates)
     bases = problem.bases(spec.discrepancy, inputs, weights, others)

@@ -105,7 +105,7 @@ class Study:
 
     def with_target(self, target: Aim | Names) -> "Study":
         """Return the study with another target, for one call; as it is for None."""
-        if target is None or self.is_preview:
+        if target is None or target is self.spec.target or self.is_preview:
             return self
         study, problem = self, self.problem.for_target()
         if problem is not self.problem:
