@@ -1,32 +1,80 @@
 """Compile with Numba, and keep the machine code on disk where there is a place for it.
 
-Numba compiles a function when it is first called, for the types that it then gets. A kernel that a
-study may first call late, as in its first move, is `declared` with those types, so that `load` can
-compile it beforehand.
+Every compiled function of the library gets its decorator here. Numba compiles a function when it is
+first called, for the types that it then gets. A kernel that a study may first call late, as in its
+first move, is `declared` with those types, so that `load` can compile it beforehand.
+
+Under ``NUMBA_DISABLE_JIT`` the same functions run as Python, very slowly.
 """
 
+import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from enum import Enum, auto
-from functools import partial
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numba
+import numpy as np
 from numba import types
+from scipy import special
+
+from pymc_infoplan.core.kernel_cache import KernelCache
 
 
 def cached_njit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
-    """Like ``numba.njit(cache=True)``, but each process compiles anew if no folder is writable.
+    """Like ``numba.njit(cache=True)``, with a cache that cannot be stale or stop a study.
 
     The function releases the GIL, and divides by zero as NumPy does.
     """
     if function is None:
-        return partial(cached_njit, **options)
+        return functools.partial(cached_njit, **options)
     options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True} | options
-    try:
-        return numba.njit(function, cache=True, **options)
-    except RuntimeError:  # "cannot cache function: no locator available"
-        return numba.njit(function, **options)
+    kernel = helper_njit(**options)(function)
+    if not numba.config.DISABLE_JIT:
+        # Without a writable folder, or without source files, each process compiles anew.
+        with suppress(RuntimeError, OSError):
+            kernel._cache = KernelCache(function)
+    return kernel
+
+
+def helper_njit(**options: Any) -> Callable[[Any], Any]:
+    """Like ``numba.njit``, for a function that is cached only as a part of the kernels."""
+    return _interpreted if numba.config.DISABLE_JIT else numba.njit(**options)
+
+
+def without_jit(equivalent: Callable[..., Any]) -> Callable[[Any], Any]:
+    """Give a function that needs LLVM an `equivalent`, which runs under ``NUMBA_DISABLE_JIT``."""
+    return lambda compiled: equivalent if numba.config.DISABLE_JIT else compiled
+
+
+_IEEE_MATH = SimpleNamespace(
+    **vars(math)
+    | {x: getattr(np, x) for x in ("exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tan")}
+    | {"lgamma": special.gammaln}
+)
+"""`math` as Numba compiles it: with infinities and NaN where Python raises."""
+
+
+def _interpreted(function: Any) -> Callable[..., Any]:
+    """Return a function that runs as Python, and overflows in silence as its machine code does."""
+
+    @functools.cache
+    def rebound() -> Callable[..., Any]:
+        # This waits for the first call, by which time the module has all its names.
+        names = function.__globals__ | {"math": _IEEE_MATH, "float": np.float64}
+        return FunctionType(
+            function.__code__, names, None, function.__defaults__, function.__closure__
+        )
+
+    @functools.wraps(function)
+    def run(*arguments: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return rebound()(*(np.float64(x) if type(x) is float else x for x in arguments))
+
+    return run
 
 
 class Kernels(Enum):

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.extending import intrinsic
 
-from pymc_infoplan.core.jit import cached_njit
+from pymc_infoplan.core.jit import cached_njit, helper_njit, without_jit
 
 FAST = {"reassoc", "contract", "arcp", "nsz", "nnan"}
 """Numba's `fastmath` flags. Infinities keep their meaning; callers must keep NaNs out."""
@@ -42,7 +42,8 @@ def _bits_of(context: Any, value: Any) -> Any:
     return types.int32(types.float32), build
 
 
-@njit(inline="always")
+@without_jit(np.exp)
+@helper_njit(inline="always")
 def exp32(x: Any) -> Any:
     """Return exp(x) for SMALLEST_LOG <= x <= 0, to a relative error of 1e-5."""
     scaled = x * f32(1.4426950408889634)
@@ -53,7 +54,8 @@ def exp32(x: Any) -> Any:
     return series * _float_from_bits(i32((i32(whole) + i32(127)) << i32(23)))
 
 
-@njit(inline="always")
+@without_jit(lambda x: max(np.log1p(x), f32(-88)))
+@helper_njit(inline="always")
 def log1p32(x: Any) -> Any:
     """Return log(1 + x) to a relative error of 1e-6, near zero too. At x = -1 it gives -88."""
     bits = _bits_of(f32(1) + x)

@@ -18,7 +18,7 @@ import numba
 import numpy as np
 from scipy.special import gammaln
 
-from pymc_infoplan.core.jit import cached_njit
+from pymc_infoplan.core.jit import cached_njit, without_jit
 from pymc_infoplan.networks.prior import FixedPrior
 from pymc_infoplan.networks.shifts import Shifts
 from pymc_infoplan.networks.tables import Samples
@@ -70,6 +70,7 @@ def adjacency(graphs: np.ndarray) -> np.ndarray:
     return (graphs[:, None, :] >> np.arange(graphs.shape[1])[:, None] & 1).astype(np.int8)
 
 
+@without_jit(lambda mask: int(mask & -mask).bit_length() - 1)
 @numba.extending.intrinsic
 def lowest_bit(_context: object, _mask: object) -> tuple[object, object]:
     """Return the position of the lowest set bit of a mask, in compiled code."""

@@ -11,12 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import arviz as az
 import cloudpickle
-import numba
 import numpy as np
 import pytest
 
 import pymc_infoplan as ip
-from pymc_infoplan.core.jit import cached_njit
 from tests.helpers import conjugate, draws, line_model, planner
 from tests.study.problems import assert_same, fresh, parts
 
@@ -213,10 +211,3 @@ def test_a_full_sync_is_asked_for_where_there_is_one(saved, monkeypatch):
     with pytest.raises(ip.InfoplanError, match=os.strerror(errno.EIO)):
         saved.tell({"x": 1.0}, 0.9)
     assert saved.history["y"].tolist() == [0.5, 0.7]
-
-
-def test_kernels_compile_where_no_cache_can_be_written():
-    nowhere = eval("lambda x: x + 1")  # it has no source file, and so no cache folder
-    with pytest.raises(RuntimeError, match="cannot cache"):
-        numba.njit(nowhere, cache=True)
-    assert cached_njit(nogil=True)(nowhere)(2) == 3

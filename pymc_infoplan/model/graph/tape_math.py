@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.extending import intrinsic
+
+from pymc_infoplan.core.jit import helper_njit, without_jit
 
 ROUNDER = 1.5 * 2.0**52
 """Adding this rounds a number to a whole one, and leaves that in the lowest bits."""
@@ -21,7 +23,7 @@ ROOT_HALF_BITS = int(np.float64(0.5**0.5).view(np.int64))
 EXP_SERIES = tuple(1 / math.factorial(k) for k in range(13, -1, -1))
 ATANH_SERIES = tuple(2 / k for k in range(19, 0, -2))
 
-inlined = njit(forceinline=True, error_model="numpy", fastmath={"contract"})
+inlined = helper_njit(forceinline=True, error_model="numpy", fastmath={"contract"})
 
 
 @intrinsic
@@ -49,6 +51,7 @@ def _two_to(whole: Any) -> Any:
     return _recast((_recast(whole + ROUNDER) + 1023) << 52)
 
 
+@without_jit(np.exp)
 @inlined
 def exp(x: Any) -> Any:
     vanishes = x < -746.0
@@ -59,6 +62,7 @@ def exp(x: Any) -> Any:
     return 0.0 if vanishes else series * _two_to(half) * _two_to(whole - half)
 
 
+@without_jit(np.log)
 @inlined
 def log(x: Any) -> Any:
     tiny = x < 1e-300
