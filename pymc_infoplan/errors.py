@@ -42,6 +42,10 @@ class OptionError(InfoplanError):
     """An argument is out of range, or makes no sense beside another."""
 
 
+class NotAvailable(OptionError, AttributeError):
+    """This planner or plan has no such attribute. `hasattr` and `inspect` pass over it."""
+
+
 class NotGaussian(OptionError):
     """The Gaussian approximation cannot serve. The message is a clause that says why."""
 
@@ -73,7 +77,9 @@ def warn(message: str) -> None:
     """Issue an `InfoplanWarning` that points at the user's own line."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame and frame.f_globals.get("__name__", "").startswith("pymc_infoplan"):
+    # NumPy's and contextlib's frames are those of decorators on the library's functions.
+    inner = ("pymc_infoplan", "numpy", "contextlib")
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in inner:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, InfoplanWarning, stacklevel=level)
 

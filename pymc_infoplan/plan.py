@@ -1,7 +1,7 @@
 """The planner's answer: what to do next, and how every candidate scored."""
 
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -16,21 +16,18 @@ from pymc_infoplan.design.forecast import Forecast
 from pymc_infoplan.design.search import Choice
 from pymc_infoplan.eig.estimate import deviation
 from pymc_infoplan.eig.value.stakes import Valuation
-from pymc_infoplan.errors import OptionError, positive
+from pymc_infoplan.errors import NotAvailable, OptionError, positive
 from pymc_infoplan.plots import markup
 from pymc_infoplan.plots.design import plot_design
 from pymc_infoplan.plots.scores import plot_plan
 from pymc_infoplan.sheets.replacing import KnownRuns
 from pymc_infoplan.sheets.writing import sheet_text, write_sheet
+from pymc_infoplan.sheets.written import WrittenSheets
 from pymc_infoplan.study.edits import PlannedRuns
 from pymc_infoplan.study.study import Study
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-
-class NoValue(OptionError, AttributeError):
-    """Tools that look at every attribute of a plan pass over this."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,6 +50,7 @@ class Plan:
     _outcomes: Mapping[str, tuple[int, ...] | None]
     """The shape of each outcome, or None if no run of this plan measures it."""
     _known: KnownRuns
+    _written: WrittenSheets
     _robust: bool | None
     """Whether the scores are robust means, or None if they are no means of outcomes at all."""
     _forecast: Forecast
@@ -75,7 +73,7 @@ class Plan:
 
     def _check_single(self, name: str) -> None:
         if len(self._runs) > 1:
-            raise OptionError(
+            raise NotAvailable(
                 f"This plan is a batch of {len(self._runs)}, so it has no single {name}. "
                 "Use plan.actions."
             )
@@ -107,7 +105,7 @@ class Plan:
 
     def _valued(self) -> Valuation:
         if self._valuation is None:
-            raise NoValue("A plan has a value only with target=ip.Decision(utility).")
+            raise NotAvailable("A plan has a value only with target=ip.Decision(utility).")
         return self._valuation
 
     @property
@@ -131,7 +129,9 @@ class Plan:
         """
         if (ahead := self._ahead) is None:
             if len(self._runs) > 1:
-                raise NoValue("This batch is no sequence. See plan.actions, or ask with horizon=.")
+                raise NotAvailable(
+                    "This batch is no sequence. See plan.actions, or ask with horizon=."
+                )
             own: dict[str, Any] = {"se": self.se, "saturated": self.saturated}
             if self._valuation is not None:
                 own = {"value": self.value, "value_se": self.value_se}
@@ -229,6 +229,8 @@ class Plan:
     ) -> str | None:
         """Write a run sheet: run ids, actions and blank outcomes. `Planner.tell` reads it back.
 
+        A run counts once, so writing uncommitted runs to a second file warns.
+
         Parameters
         ----------
         path
@@ -255,7 +257,10 @@ class Plan:
         text = sheet_text(self._runs, shapes, decimal)
         if path is None:
             return text
-        write_sheet(as_path(path), text, list(self._outcomes), self._known, overwrite)
+        file = as_path(path)
+        self._written.check(self._runs, file)
+        write_sheet(file, text, list(self._outcomes), self._known, overwrite)
+        self._written.add(self._runs, file)
         return None
 
     def plot(self, *, per_cost: bool = False, ax: "Axes | None" = None) -> "Axes":
@@ -315,12 +320,12 @@ class Plan:
         return f"{self._headline()}\n{table.to_string(max_rows=12, float_format='{:.4g}'.format)}"
 
 
-def plan_of(design: Design, study: Study) -> Plan:
+def plan_of(design: Design, study: Study, ids: Sequence[str], written: WrittenSheets) -> Plan:
     """Return the plan for a design that was made in a study."""
     state = study.state
     runs = tuple(
-        Run(state.run_id(pick.action, place), pick.action, {}, pick.cost)
-        for place, pick in enumerate(design.picks)
+        Run(run_id, pick.action, {}, pick.cost)
+        for run_id, pick in zip(ids, design.picks, strict=True)
     )
     schema, outcomes = state.belief.problem.schema, {}
     for name in schema.outcome_names:
@@ -328,9 +333,10 @@ def plan_of(design: Design, study: Study) -> Plan:
         outcomes[name] = None if action is None else schema.outcome_shape(action, name)
     return Plan(
         design.singles,
-        PlannedRuns(runs, [plain(pick.label) for pick in design.picks], state.known),
+        PlannedRuns(runs, [plain(pick.label) for pick in design.picks], state),
         outcomes,
         KnownRuns(state.known, schema),
+        written,
         None if design.gaussian_singles else state.belief.settings.estimator.robust,
         study.forecast(design),
         design.valuation,

@@ -39,7 +39,15 @@ from pymc_infoplan.design.box import Box
 from pymc_infoplan.design.design import Design, Method
 from pymc_infoplan.eig.nested import NestedEstimator
 from pymc_infoplan.eig.pooled import PooledEstimator
-from pymc_infoplan.errors import NoActionLeft, OptionError, RunFailed, listed, warn, whole_number
+from pymc_infoplan.errors import (
+    NoActionLeft,
+    NotAvailable,
+    OptionError,
+    RunFailed,
+    listed,
+    warn,
+    whole_number,
+)
 from pymc_infoplan.goals.aim import Aim, goal_for, shown_by
 from pymc_infoplan.goals.decision import Decision, decision_table
 from pymc_infoplan.model.rivals import ModelComparison
@@ -51,6 +59,7 @@ from pymc_infoplan.plots.residuals import plot_residuals
 from pymc_infoplan.posterior import checks, fit, readiness
 from pymc_infoplan.problem import Problem, Setup
 from pymc_infoplan.sheets.runs import run_columns, sheet_runs
+from pymc_infoplan.sheets.written import WrittenSheets
 from pymc_infoplan.storage import loading, saving
 from pymc_infoplan.study import options, pending, to_arviz, undo
 from pymc_infoplan.study.columns import with_columns
@@ -96,7 +105,8 @@ class Planner:
 
     The model is copied, with its data, and is never changed. Its observed data count as they do
     for `pm.sample`, and each told run adds its log likelihood. Threads may share a planner: its
-    changes take turns. A copy or a pickle of it has no `path`.
+    changes take turns. A copy or a pickle of it is another study: it has no `path`, and gives new
+    runs other ids.
 
     Parameters
     ----------
@@ -155,7 +165,7 @@ class Planner:
     path
         Save the study to this new file now, and after every change. `load` resumes it.
     random_seed
-        The same seed and the same outcomes give the same study.
+        The same seed and the same outcomes give the same study, apart from its run ids.
     progressbar
         Show a bar during long work.
     cores
@@ -237,13 +247,15 @@ class Planner:
     def _attach(self, files: Files) -> None:
         """Make the parts that belong to this very object, and to no copy or pickle of it."""
         self._files, self._lock, self._plans = files, threading.RLock(), OpenPlans()
+        self._sheets = WrittenSheets()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_files": None, "_lock": None, "_plans": None}
+        return vars(self) | {"_files": None, "_lock": None, "_plans": None, "_sheets": None}
 
     def __setstate__(self, parts: dict[str, Any]) -> None:
         vars(self).update(parts)
         self._attach(Files())
+        self._study = replace(self._study, state=self._state.forked())
 
     @property
     def _state(self) -> State:
@@ -276,6 +288,7 @@ class Planner:
                 self._files.write(file, content, rollback)
             self._study = study
             rollback.pop_all()
+        self._sheets.follow(study.state.pending, own or path)
 
     def ask(
         self,
@@ -333,7 +346,7 @@ class Planner:
         design = study.choose(self._view, order)
         planned, targeted = [pick.action for pick in design.picks], not study.goal.all_latents
         readiness.make_ready(study.belief, planned, lambda: study.example, targeted)
-        return self._plan(design, study)
+        return self._plan(design, study, study.state.planned_ids(planned))
 
     def evaluate(
         self, design: Mapping[str, Any] | pd.DataFrame | Plan, *, method: Method | None = None
@@ -351,7 +364,8 @@ class Planner:
         Returns
         -------
         Plan
-            It can be committed, written as a sheet and told, as any other.
+            It can be committed, written as a sheet and told, as any other. A table gets new run ids
+            at each call. A plan of this study keeps its ids, unless one is committed or tried.
 
         Examples
         --------
@@ -361,13 +375,16 @@ class Planner:
         """
         study = self._study
         table = planned_runs(design).table() if isinstance(design, Plan) else design
-        return self._plan(evaluated(study, self._view, table, method), study)
+        scored = evaluated(study, self._view, table, method)
+        if isinstance(design, Plan):
+            return self._plan(scored, study, planned_runs(design).ids_in(study.state))
+        return self._plan(scored, study, study.state.fresh_ids(len(scored.picks)))
 
     def _view(self, study: Study) -> "Planner":
         return self if study is self._study else with_study(self, study)
 
-    def _plan(self, design: Design, study: Study) -> Plan:
-        plan = plan_of(design, study)
+    def _plan(self, design: Design, study: Study, ids: Sequence[str]) -> Plan:
+        plan = plan_of(design, study, ids, self._sheets)
         self._plans.add(planned_runs(plan))
         return plan
 
@@ -622,7 +639,7 @@ class Planner:
         Returns
         -------
         Planner
-            One that goes on as the saved planner would have.
+            One that goes on as the saved planner would have, with the same run ids.
 
         Examples
         --------
@@ -634,7 +651,9 @@ class Planner:
         planner = cls.__new__(cls)
         planner._attach(files)
         planner._study, follows = loading.resumed(content, str(path), model, rebuild, callables)
-        if not (follows if autosave is None else options.flag("autosave", autosave)):
+        follows = follows if autosave is None else options.flag("autosave", autosave)
+        planner._sheets.resume(as_path(path), writable=follows)
+        if not follows:
             files.own = None
         return planner
 
@@ -724,6 +743,8 @@ class Planner:
     def copy(self, random_seed: RandomSeed = None) -> "Planner":
         """Return an independent planner without `path`. With no seed it continues identically.
 
+        It is a study of its own, so the runs that it adds have other ids.
+
         Returns
         -------
         Planner
@@ -737,7 +758,7 @@ class Planner:
         (2, 1)
         """
         seed = {} if random_seed is None else {"seed": seed_from(random_seed)}
-        return with_study(self, self._study.with_state(**seed))
+        return copy.copy(with_study(self, self._study.with_state(**seed)))
 
     def posterior(self, name: str) -> xr.DataArray:
         """Return equally weighted draws of a variable, Deterministic or element, as ``"b[0]"``.
@@ -903,7 +924,7 @@ class Planner:
         study = self._study
         target = study.spec.target
         if not isinstance(target, Decision):
-            raise OptionError("decision needs a planner made with target=ip.Decision(utility).")
+            raise NotAvailable("decision needs a planner made with target=ip.Decision(utility).")
         return decision_table(study.belief, target.utility)
 
     @property
@@ -919,7 +940,7 @@ class Planner:
     def _by_model(self, values: np.ndarray, name: str) -> pd.Series:
         names = self._problem.quantities.strata
         if names.empty:
-            raise OptionError("Model probabilities need a planner made with ip.compare_models.")
+            raise NotAvailable("Model probabilities need a planner made with ip.compare_models.")
         return pd.Series(values, index=names.copy(), name=name)
 
     def check_fit(self, *, plot: bool = False) -> pd.DataFrame:

@@ -10,6 +10,7 @@ import hashlib
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -65,7 +66,7 @@ def replace_bytes(path: Path, content: bytes) -> None:
                 file.write(content)
                 file.flush()
                 _sync(file.fileno())
-            if path.exists():
+            with suppress(OSError):  # the file is new, or its drive has no modes
                 shutil.copymode(path, draft)
             os.replace(draft, path)
         except BaseException:
@@ -163,7 +164,18 @@ def _lock_for(path: Path) -> BaseFileLock:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not os.access(name, os.W_OK):
                 name.unlink()
+    if not _takes_modes(path.parent):
+        return FileLock(name, timeout=LOCK_SECONDS)
     return FileLock(name, timeout=LOCK_SECONDS, mode=0o666)
+
+
+def _takes_modes(folder: Path) -> bool:
+    """Return whether `chmod` works in a folder. Memory sticks and network drives may refuse it."""
+    if sys.platform != "win32":
+        with suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:
+            os.fchmod(file.fileno(), 0o666)
+            return True
+    return False
 
 
 def _sync(descriptor: int) -> None:

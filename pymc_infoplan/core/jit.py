@@ -32,7 +32,7 @@ def cached_njit(function: Callable[..., Any] | None = None, **options: Any) -> A
     if function is None:
         return functools.partial(cached_njit, **options)
     options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True} | options
-    kernel = helper_njit(**options)(function)
+    kernel = njit(function, **options)
     if not numba.config.DISABLE_JIT:
         # Without a writable folder, or without source files, each process compiles anew.
         with suppress(RuntimeError, OSError):
@@ -40,9 +40,11 @@ def cached_njit(function: Callable[..., Any] | None = None, **options: Any) -> A
     return kernel
 
 
-def helper_njit(**options: Any) -> Callable[[Any], Any]:
+def njit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     """Like ``numba.njit``, for a function that is cached only as a part of the kernels."""
-    return _interpreted if numba.config.DISABLE_JIT else numba.njit(**options)
+    if function is None:
+        return functools.partial(njit, **options)
+    return _interpreted(function) if numba.config.DISABLE_JIT else numba.njit(function, **options)
 
 
 def without_jit(equivalent: Callable[..., Any]) -> Callable[[Any], Any]:

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from pymc_infoplan.core.jit import cached_njit, helper_njit, without_jit
+from pymc_infoplan.core.jit import cached_njit, njit, without_jit
 
 FAST = {"reassoc", "contract", "arcp", "nsz", "nnan"}
 """Numba's `fastmath` flags. Infinities keep their meaning; callers must keep NaNs out."""
@@ -43,7 +43,7 @@ def _bits_of(context: Any, value: Any) -> Any:
 
 
 @without_jit(np.exp)
-@helper_njit(inline="always")
+@njit(inline="always")
 def exp32(x: Any) -> Any:
     """Return exp(x) for SMALLEST_LOG <= x <= 0, to a relative error of 1e-5."""
     scaled = x * f32(1.4426950408889634)
@@ -55,7 +55,7 @@ def exp32(x: Any) -> Any:
 
 
 @without_jit(lambda x: max(np.log1p(x), f32(-88)))
-@helper_njit(inline="always")
+@njit(inline="always")
 def log1p32(x: Any) -> Any:
     """Return log(1 + x) to a relative error of 1e-6, near zero too. At x = -1 it gives -88."""
     bits = _bits_of(f32(1) + x)

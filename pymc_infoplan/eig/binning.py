@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_infoplan.core.jit import Kernels, declared, doubles, flags, helper_njit, integers, singles
+from pymc_infoplan.core.jit import Kernels, declared, doubles, flags, integers, njit, singles
 from pymc_infoplan.core.resampling import systematic
 from pymc_infoplan.core.vector_math import f32, simd_njit
 from pymc_infoplan.eig.bins import BINS, Bins, kept_variance, levels, usual_loss
@@ -172,7 +172,7 @@ def _normal(family: Normal, weights: np.ndarray, count: int, seed: int) -> Bins:
     return Bins(probs, weights, loss, normal, moments)
 
 
-@helper_njit(inline="always")
+@njit(inline="always")
 def ndtr32(z: Any) -> Any:
     """Return the Normal distribution function (Abramowitz and Stegun 26.2.19), to 1e-6."""
     x = min(abs(z), f32(8))

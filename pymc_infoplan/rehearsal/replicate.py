@@ -13,6 +13,7 @@ import numpy as np
 from scipy import stats
 
 from pymc_infoplan.core.runs import Run, Runs, as_frame, stack
+from pymc_infoplan.core.tokens import tokens_from
 from pymc_infoplan.errors import NoActionLeft, OptionError, RunFailed
 from pymc_infoplan.plan import Plan
 from pymc_infoplan.planner import Outcome, Planner, StopFunction, study_of, with_study
@@ -77,12 +78,18 @@ class Simulation:
             with _ONE_STUDY, on_demand(), warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 try:
-                    self._run(replicate, truth)
+                    with tokens_from(self._id_stream(replicate)):
+                        self._run(replicate, truth)
                 except Exception as error:
                     replicate.rows, replicate.error = [], f"{type(error).__name__}: {error}"
                     replicate.runs, replicate.traceback = [], traceback.format_exc()
             replicate.warnings = [(x.category.__name__, str(x.message)) for x in caught]
         return replicates
+
+    def _id_stream(self, replicate: Replicate) -> np.random.Generator:
+        """Return the source of a study's run ids, which no other study of the rehearsal shares."""
+        names = repr((replicate.scenario, replicate.policy)).encode()
+        return np.random.default_rng([self.seed, replicate.repeat, *names])
 
     def _run(self, replicate: Replicate, truth: Truth) -> None:
         def stream(purpose: int, count: int = 0) -> np.random.Generator:

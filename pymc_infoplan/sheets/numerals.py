@@ -114,7 +114,9 @@ def _remedy(text: str) -> str:
         return "It is a formula with no result. Recalculate it in a spreadsheet, and save again."
     if re.match(r"\d{4}-\d\d-\d\d|\d\d?(-|\. )[A-Z][a-z]{2}\b", text):
         return "A spreadsheet has made a date of it. Format the cell as a number, and type it anew."
-    if re.search(r"\d", text) and not text.startswith("#"):
+    if text.startswith("#"):
+        return "It is a spreadsheet's error. Mend the formula, or type the value in its place."
+    if re.search(r"\d", text):
         return "Write one plain number, such as -1.5 or 2e-3, with no unit or remark."
     return (
         "For an outcome beyond a censoring limit, write < or > and the limit. For one that was not "

@@ -25,9 +25,9 @@ SPARE_COLUMNS = 50
 """How far past its last used column a worksheet is searched for run ids."""
 DELIMITERS = ",;\t|"
 
-_BEFORE_COMMA = re.compile(r"\s*[<>=≤≥]*\s*[-+\N{MINUS SIGN}]?\d+(\.\d{3})*")
-_AFTER_COMMA = re.compile(r"(\d+|\d{3}\.\d*)([eE][-+]?\d+)?%?\s*")
-_BARE_NUMBER = re.compile(r"[-+<>]?[\d.,]*\d([eE][-+]?\d+)?\s*")
+BEFORE_COMMA = re.compile(r"\s*[<>=≤≥]*\s*[-+\N{MINUS SIGN}]?\d+(\.\d{3})*")
+AFTER_COMMA = re.compile(r"(\d+|\d{3}\.\d*)([eE][-+]?\d+)?%?\s*")
+BARE_NUMBER = re.compile(r"[-+<>]?[\d.,]*\d([eE][-+]?\d+)?\s*")
 
 
 def read_sheet(
@@ -161,7 +161,7 @@ def _misfit(sheet: Sheet, cells: list[str], results: Sequence[int]) -> str | Non
     for line in (line for cell in cells for line in re.split(r"[\r\n]", cell)[1:]):
         parts = line.split(sheet.delimiter)
         if len(parts) > max(sheet.places) and (
-            RUN_ID.search(line) or any(_BARE_NUMBER.fullmatch(parts[x]) for x in results)
+            RUN_ID.search(line) or any(BARE_NUMBER.fullmatch(parts[x]) for x in results)
         ):
             return "a quotation mark is not closed, so a cell takes in the rows below it."
     width = len(sheet.header)
@@ -169,12 +169,12 @@ def _misfit(sheet: Sheet, cells: list[str], results: Sequence[int]) -> str | Non
         width -= 1
     if sheet.delimiter == "," and (len(cells) > len(sheet.header) or any(cells[width:])):
         pairs = pairwise(cells[: max(sheet.places) + 2])
-        if any(_BEFORE_COMMA.fullmatch(a) and _AFTER_COMMA.fullmatch(b) for a, b in pairs):
+        if any(BEFORE_COMMA.fullmatch(a) and AFTER_COMMA.fullmatch(b) for a, b in pairs):
             return (
                 "it has more cells than the header, as when a number has a comma. Write 1.5 for "
                 "1,5, or give each column a header."
             )
-    if cells[0].isdigit() and any(map(_BARE_NUMBER.fullmatch, cells[len(sheet.header) :])):
+    if cells[0].isdigit() and any(map(BARE_NUMBER.fullmatch, cells[len(sheet.header) :])):
         return (
             "it has more cells than the header, as when R writes row names. Save it with "
             "row.names=FALSE, or give each column a header."

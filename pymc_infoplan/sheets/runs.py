@@ -14,6 +14,7 @@ from pymc_infoplan.core.labels import split_header
 from pymc_infoplan.core.runs import MEASURE, FailedRun, Run, described, failure_in, key
 from pymc_infoplan.errors import InfoplanError, listed, warn
 from pymc_infoplan.sheets import numerals
+from pymc_infoplan.sheets.commas import check_commas
 from pymc_infoplan.sheets.numerals import Censored, compare
 from pymc_infoplan.sheets.reading import named_columns, read_sheet
 from pymc_infoplan.sheets.rounding import Rounding
@@ -58,7 +59,8 @@ def sheet_runs(path: Any, study: Study) -> list[Run]:
                 number,
                 next(iter(reader.sheet.columns_of(name)), None),
                 f"run {run.run_id} was told as {described(before)}, and is now {described(now)}. "
-                "To correct it or add to it, retract it first, and tell the sheet again.",
+                "To correct it or add to it, retract it first, and tell the sheet again. "
+                "If it is another run, give it an id of its own.",
             )
         if old is not None and not old.outcome:
             cancelled += [] if run.run_id in pending or old in state.failed else [run.run_id]
@@ -109,7 +111,9 @@ class _Reader:
     """Reads rows as checked runs."""
 
     def __init__(self, path: Any, study: Study) -> None:
-        self.state, self.candidates = study.state, study.example
+        self.study = study
+        self.state = study.state
+        self.candidates = study.example
         self.schema = schema = study.problem.schema
         carries = study.spec.carries
         inputs = [name for name in self.candidates if name not in carries]
@@ -160,6 +164,7 @@ class _Reader:
                     parts = run_id or "", action, outcome, np.nan
                     run = Run(*parts) if outcome else FailedRun(*parts, self._why(number))
                     runs[number] = replace(run, source=f"{self.sheet.name}, row {number}")
+        check_commas(self.sheet, runs, self.study)
         self._name_margins()
         return runs
 

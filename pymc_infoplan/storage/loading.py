@@ -80,7 +80,14 @@ def resumed(
     else:
         probes = None if "actions" in given else decode_runs(record["probes"], problem.schema)
         state = _restored(record, arrays, problem, settings)
-    return Study(spec, goal, candidates, state, probes), saved["autosave"]
+    return Study(spec, goal, candidates, _identified(state, record), probes), saved["autosave"]
+
+
+def _identified(state: State, record: Record) -> State:
+    """Formats 1 and 2 have no identity, so such a study keeps the new one that it was given."""
+    if "identity" not in record:
+        return replace(state, upgraded_at=state.seed_stage)
+    return replace(state, identity=record["identity"], upgraded_at=record["upgraded_at"])
 
 
 def _check_given(record: Record, given: Mapping[str, Any], rebuild: bool) -> None:

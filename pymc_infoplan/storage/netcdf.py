@@ -9,35 +9,31 @@ from collections.abc import Mapping
 from typing import Any
 
 import h5netcdf
-import h5py
 import numpy as np
 import xarray as xr
 
 from pymc_infoplan.errors import FileError
 
-FORMAT_VERSION = 2
-"""The newest that this release reads."""
+FORMAT_VERSION = 3
+"""The one that this release writes. It reads all earlier ones too."""
 GROUP = "study"
 
 Arrays = dict[str, np.ndarray]
 
 
-def packed(
-    record: Mapping[str, Any], arrays: Arrays, groups: Mapping[str, xr.Dataset], version: int = 1
-) -> bytes:
+def packed(record: Mapping[str, Any], arrays: Arrays, groups: Mapping[str, xr.Dataset]) -> bytes:
     """Return the content of a file."""
     text = json.dumps(record, separators=(",", ":"))
     variables = {
         name: ([f"axis{i}_{size}" for i, size in enumerate(x.shape)], x)
         for name, x in arrays.items()
     }
-    attrs = {"format_version": version, "checksum": _checksum(text, arrays)}
+    attrs = {"format_version": FORMAT_VERSION, "checksum": _checksum(text, arrays)}
     study = xr.Dataset({"record": np.array(text, dtype=object), **variables}, attrs=attrs)
+    datasets = {name: _storable(x) for name, x in groups.items()} | {GROUP: study}
     content = io.BytesIO()
     try:
-        with h5netcdf.File(content, "w") as file:
-            for name, dataset in {**groups, GROUP: study}.items():
-                _write(file.create_group(name), dataset)
+        xr.DataTree.from_dict(datasets).to_netcdf(content, engine="h5netcdf")
     except (OSError, RuntimeError, TypeError, ValueError) as error:
         raise FileError(
             f"NetCDF cannot hold this study ({error}). Nothing was changed. Look for control "
@@ -99,15 +95,11 @@ def _checksum(text: str, arrays: Arrays) -> str:
     return digest.hexdigest()
 
 
-def _write(group: Any, dataset: xr.Dataset) -> None:
-    """Write as `to_netcdf` would, in two thirds of its time, and with odd labels as their text."""
-    group.dimensions = dict(dataset.sizes)
-    group.attrs.update(dataset.attrs)
-    for name, variable in dataset.variables.items():
-        values, attrs = variable.to_numpy(), variable.attrs
-        if values.dtype == bool:
-            values, attrs = values.astype(np.int8), {**attrs, "dtype": "bool"}
-        elif values.dtype.kind not in "iuf":
-            texts = np.array(list(map(str, values.flat)), h5py.string_dtype())
-            values = texts.reshape(values.shape)
-        group.create_variable(name, variable.dims, values.dtype, data=values).attrs.update(attrs)
+def _storable(dataset: xr.Dataset) -> xr.Dataset:
+    """Return a dataset with its text in place of each label that is not a number."""
+    texts = {
+        name: (x.dims, np.reshape(list(map(str, x.values.flat)), x.shape).astype(str), x.attrs)
+        for name, x in dataset.variables.items()
+        if x.dtype.kind not in "biuf"
+    }
+    return dataset.assign(texts)

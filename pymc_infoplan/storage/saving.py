@@ -40,6 +40,8 @@ def encoded(study: Study, autosave: bool, whole: bool) -> bytes:
         "functions": _functions(study.spec),
         "candidates": values.encode_candidates(study.spec.candidates, arrays),
         "seed": state.seed,
+        "identity": state.identity,
+        "upgraded_at": state.upgraded_at,
         "tuning": list(belief.problem.tuning),
         "was_refreshed": state.was_refreshed,
         "current": _particles(belief.particles, state.updates, "current", arrays),
@@ -67,19 +69,7 @@ def encoded(study: Study, autosave: bool, whole: bool) -> bytes:
     if (settings := study.spec.discrepancy) is not None:
         record["discrepancy"] = encode_discrepancy(settings, study.spec.setup.bases, arrays)
     groups = to_arviz.groups(state, None if whole else AUTOSAVED_DRAWS)
-    return netcdf.packed(record, arrays, groups, _version(record))
-
-
-def _version(record: dict[str, Any]) -> int:
-    """Return the oldest format that holds a record, so that older releases open what they can."""
-    ranges = record["candidates"].get("ranges", {}).values()
-    newer = [
-        record.keys() & {"levels", "discrepancy", "failures", "data", "ahead"},
-        "again" in record["candidates"],
-        any(x.keys() - {"bounds", "choices"} for x in ranges),
-        isinstance(record["options"]["target"], dict),
-    ]
-    return 2 if any(newer) else 1
+    return netcdf.packed(record, arrays, groups)
 
 
 def _particles(

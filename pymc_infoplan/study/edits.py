@@ -15,6 +15,7 @@ import pandas as pd
 
 from pymc_infoplan.core.runs import Run, Runs, as_frame, described, key, plain, stack
 from pymc_infoplan.errors import ActionError, warn
+from pymc_infoplan.study.state import State
 
 Action = dict[Any, Any]
 Copy = TypeVar("Copy", Action, pd.DataFrame)
@@ -29,8 +30,11 @@ _ADVICE = (
 class PlannedRuns:
     """A plan's runs as they were planned, and the copies of its actions that it handed out."""
 
-    def __init__(self, runs: Runs, labels: Sequence[Any], known: Mapping[str, Run]):
-        self.runs, self.labels, self.known = runs, labels, known
+    def __init__(self, runs: Runs, labels: Sequence[Any], state: State):
+        self.runs = runs
+        self.labels = labels
+        self.known = state.known
+        self._identity = state.identity
         self._given: list[Action | pd.DataFrame] = []
 
     def action(self) -> dict[str, Any]:
@@ -42,6 +46,15 @@ class PlannedRuns:
         table = as_frame(stack([run.action for run in self.runs]))
         table.insert(0, "run_id", [run.run_id for run in self.runs])
         return table.set_axis(list(self.labels))
+
+    def ids_in(self, state: State) -> list[str]:
+        """Return the run ids for this design, if it is scored again in some study.
+
+        The runs are the same ones only in their own study, and until one is committed or tried.
+        """
+        ids = [run.run_id for run in self.runs]
+        same = state.identity == self._identity and state.known.keys().isdisjoint(ids)
+        return ids if same else state.fresh_ids(len(ids))
 
     def watched(self, copy: Copy) -> Copy:
         """Return a copy, and look at it again when the plan is used."""

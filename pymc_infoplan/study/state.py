@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from pymc_infoplan.core.runs import FailedRun, Run, Runs, key
+from pymc_infoplan.core.tokens import new_token
 from pymc_infoplan.errors import OptionError
 from pymc_infoplan.posterior import audit, checks, fit
 from pymc_infoplan.posterior.belief import Belief, Settings
@@ -107,6 +108,10 @@ class State:
     previous: tuple[Particles, int] | None = None
     """The particles and `updates` before the last step, where they are known."""
     was_refreshed: bool = False
+    identity: str = field(default_factory=new_token)
+    """Sets this study's run ids apart from those of all others, whatever their seeds."""
+    upgraded_at: str | None = None
+    """The `seed_stage` at which the study was read from a file that had no identity."""
     _auditor: audit.Auditor | None = None
 
     @classmethod
@@ -158,13 +163,49 @@ class State:
         """The seed of the draws at which all designs are scored, so that they compare closely."""
         return self.seed + self.updates
 
-    def run_id(self, action: Mapping[str, Any], place: int | str) -> str:
-        """Name a new run. The prefix keeps a spreadsheet from reading it as a number or a date."""
+    def forked(self) -> "State":
+        """Return the same state as the start of another study, whose new runs are its own."""
+        return replace(self, identity=new_token(), upgraded_at=None)
+
+    @property
+    def _stage(self) -> tuple[Any, ...]:
+        """Which study this is, and how far it has come.
+
+        It has no run ids, so that those of a rehearsal do not depend on the real study's.
+        """
+        last = [run.content for run in self.belief.history[-1:]]
+        return self.identity, self.updates, last, [run.content for run in self.pending]
+
+    @property
+    def seed_stage(self) -> str:
+        """What stood for the study and its stage in the run ids of file formats 1 and 2."""
         last = [(run.run_id, key(run.outcome)) for run in self.belief.history[-1:]]
-        state = self.seed, self.updates, last, [run.run_id for run in self.pending]
-        text = repr((state, key(action), place)).encode()
-        digests = (hashlib.sha256(text + bytes(salt)).hexdigest() for salt in itertools.count())
-        return next(name for x in digests if (name := f"run-{x[:12]}") not in self.known)
+        return repr((self.seed, self.updates, last, [run.run_id for run in self.pending]))
+
+    def _unused_id(self, text: str) -> str:
+        """The prefix keeps a spreadsheet from reading an id as a number or a date."""
+        salted = (text.encode() + bytes(salt) for salt in itertools.count())
+        names = (f"run-{hashlib.sha256(x).hexdigest()[:12]}" for x in salted)
+        return next(name for name in names if name not in self.known)
+
+    def run_id(self, action: Mapping[str, Any], place: int | str) -> str:
+        """Name a run that was carried out without a plan."""
+        return self._unused_id(repr((self._stage, key(action), place)))
+
+    def planned_ids(self, actions: Sequence[Mapping[str, Any]]) -> list[str]:
+        """Name the runs of a plan, in the same way for as long as the study is unchanged."""
+        keys = [key(action) for action in actions]
+        if self.upgraded_at is not None and self.upgraded_at == self.seed_stage:
+            # This plan may be on a sheet already, under the ids that the earlier release gave it.
+            texts = [f"({self.upgraded_at}, {x!r}, {place})" for place, x in enumerate(keys)]
+        else:
+            plan = hashlib.sha256(repr((self._stage, keys)).encode()).hexdigest()
+            texts = [f"{plan} {place}" for place in range(len(keys))]
+        return [self._unused_id(text) for text in texts]
+
+    def fresh_ids(self, count: int) -> list[str]:
+        """Name runs that are new at each call, in any process."""
+        return [self._unused_id(new_token()) for _ in range(count)]
 
     def observe(self, runs: Runs, mi: float = np.nan, check: bool = True) -> "State":
         """Return the state after new, checked runs; with `check`, warn of a poor update."""

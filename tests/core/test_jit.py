@@ -21,10 +21,10 @@ SOURCES = {
     "parts/__init__.py": "",
     "parts/constants.py": "OFFSET = 100",
     "parts/helpers.py": """
-from pymc_infoplan.core.jit import helper_njit
+from pymc_infoplan.core.jit import njit
 from . import constants
 
-@helper_njit(inline="always")
+@njit(inline="always")
 def shifted(x):
     return x + constants.OFFSET
 """,

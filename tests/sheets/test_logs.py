@@ -24,7 +24,9 @@ def test_a_table_with_other_columns_is_taken_as_its_file_is(start, tmp_path):
     from_file, from_table = start.copy(), start.copy()
     from_file.tell(path)
     from_table.tell(table := pd.read_csv(path))
-    pd.testing.assert_frame_equal(from_table.history, from_file.history)
+    pd.testing.assert_frame_equal(
+        *(x.history.drop(columns="run_id") for x in (from_table, from_file))
+    )
     with pytest.raises(ip.ActionError, match="'run ids' but no 'run_id'"):
         from_table.tell(table.assign(**{"run ids": ["a", "b"]}))
 

@@ -75,6 +75,7 @@ def test_sheets_as_people_save_them(saved, commit, tmp_path):
         ("{},{},-", "row 4, column 'y'.*not a number"),
         ("{},{},n.d.", "row 4, column 'y'.*not a number.*censoring limit"),
         ("{},{},<0.1", "row 4, column 'y'.*no fixed lower censoring limit"),
+        ("{},{},#DIV/0!", "row 4, column 'y'.*spreadsheet's error"),
         ("{},{},01-May", "row 4, column 'y'.*a date"),
         ("{},NA,0.75", "row 4, column 'x'.*'NA' stands for a blank"),
         ("{},{},-1,5E-3", "row 4: .*more cells"),

@@ -108,8 +108,23 @@ def test_a_full_disk_changes_nothing(path, monkeypatch):
     assert path.read_bytes() == content
     assert not list(path.parent.glob("*.tmp"))
     for each in (study, before):
-        each.tell({"x": 1.0}, 0.1)
+        each.tell({"x": 1.0}, 0.1, run_id="again")
     assert_same(study, before)
+
+
+@pytest.mark.parametrize("code", [errno.EPERM, errno.ENOTSUP, errno.ENOSYS])
+def test_a_drive_without_modes_takes_studies_and_sheets(path, monkeypatch, code):
+    def refuse(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "chmod", refuse)
+    monkeypatch.setattr(os, "fchmod", refuse, raising=False)
+    study, sheet = load(path), path.with_name("sheet.csv")
+    for _ in range(2):
+        study.ask().to_csv(sheet)
+        study.tell({"x": 1.0}, 0.1)
+    assert_same(load(path), study)
+    assert not list(path.parent.glob("*.tmp"))
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -167,7 +182,7 @@ def test_files_that_are_not_whole_studies(path, tmp_path):
     with pytest.raises(ip.InfoplanError, match="checksum"):
         load(path)
     with h5py.File(path, "r+") as file:
-        file["study"].attrs["format_version"] = 3
+        file["study"].attrs["format_version"] += 1
     with pytest.raises(ip.InfoplanError, match=r"newer.*Upgrade"):
         load(path)
 

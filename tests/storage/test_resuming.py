@@ -83,18 +83,18 @@ def test_a_study_with_added_levels_from_an_earlier_release_goes_on():
         ),
     ],
 )
-def test_the_record_has_the_keys_of_format_1(estimator, saved, tmp_path):
+def test_the_record_has_the_keys_of_format_3(estimator, saved, tmp_path):
     def keys(text):
         return set(text.split())
 
     model, path = parts("line")[0], tmp_path / "study.nc"
     study = ip.Planner(model, {"x": [1.0]}, estimator=estimator, path=path, random_seed=0)
     study.tell(study.ask(), 0.5)
-    assert xr.load_dataset(path, group="study").attrs["format_version"] == 1
+    assert xr.load_dataset(path, group="study").attrs["format_version"] == 3
     record, arrays = netcdf.unpacked(path.read_bytes(), path.name)
     assert set(record) == keys(
         "options functions candidates seed tuning was_refreshed current previous history orders "
-        "withdrawn steps probes fingerprint"
+        "withdrawn steps probes fingerprint identity upgraded_at"
     )
     assert set(record["options"]) == keys(
         "outcomes target cost allowed chains estimator resample_below temper repeat explore "

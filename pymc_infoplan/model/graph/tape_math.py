@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from pymc_infoplan.core.jit import helper_njit, without_jit
+from pymc_infoplan.core.jit import njit, without_jit
 
 ROUNDER = 1.5 * 2.0**52
 """Adding this rounds a number to a whole one, and leaves that in the lowest bits."""
@@ -23,7 +23,7 @@ ROOT_HALF_BITS = int(np.float64(0.5**0.5).view(np.int64))
 EXP_SERIES = tuple(1 / math.factorial(k) for k in range(13, -1, -1))
 ATANH_SERIES = tuple(2 / k for k in range(19, 0, -2))
 
-inlined = helper_njit(forceinline=True, error_model="numpy", fastmath={"contract"})
+inlined = njit(forceinline=True, error_model="numpy", fastmath={"contract"})
 
 
 @intrinsic
