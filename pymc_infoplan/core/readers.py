@@ -3,6 +3,8 @@
 xarray shares one handle among all that read a path. After a save replaces the file, a new
 `az.from_netcdf` would be given the old handle, and so the old study. Closing that handle is not
 enough: results that were opened earlier load lazily, and would read the new study as the old.
+
+xarray has no public call for this. Its option ``file_cache_maxsize`` can only close handles.
 """
 
 import gc

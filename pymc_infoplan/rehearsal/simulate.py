@@ -94,7 +94,7 @@ def simulate(
         Any `concurrent.futures.Executor`, such as a process pool or Dask's
         ``Client.get_executor()``. Results do not depend on it.
     random_seed
-        Fixes the truths, the noise and the policies' own randomness.
+        Fixes the truths, the noise, the policies' own randomness and the simulated runs' ids.
 
     Returns
     -------

@@ -79,6 +79,20 @@ def difference(record: Mapping[str, Any], points: np.ndarray, problem: Problem) 
     return f"the definition of {listed(changed)}" if changed else None
 
 
+def holding_told_runs(record: Mapping[str, Any], problem: Problem) -> str | None:
+    """Return an observed variable that has grown by just the outcomes of the told runs."""
+    told: dict[str, list[float]] = {}
+    for run in record["history"]:
+        for outcome, value in run["outcome"].items():
+            told.setdefault(outcome, []).extend(np.ravel(value))
+    for name, observed in problem.quantities.data()[0].data_vars.items():
+        old_size = record["fingerprint"]["data"].get(name, [0])[0]
+        added = np.sort(observed.to_numpy().ravel()[old_size:])
+        if any(_close(np.sort(values), added, 1e-6, 0) for values in told.values()):
+            return str(name)
+    return None
+
+
 def _names(problem: Problem, points: np.ndarray) -> dict[str, list[str]]:
     return {
         "outcomes": list(problem.schema.outcome_names),

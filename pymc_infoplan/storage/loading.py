@@ -16,7 +16,7 @@ from pymc_infoplan.problem import Problem, Setup
 from pymc_infoplan.smc.particles import Particles
 from pymc_infoplan.storage import netcdf, values
 from pymc_infoplan.storage.discrepancy import decode_discrepancy
-from pymc_infoplan.storage.fingerprint import canonical, difference
+from pymc_infoplan.storage.fingerprint import canonical, difference, holding_told_runs
 from pymc_infoplan.storage.netcdf import Arrays
 from pymc_infoplan.storage.targets import decode_target
 from pymc_infoplan.storage.values import decode_column, decode_estimator, decode_runs
@@ -70,6 +70,12 @@ def resumed(
     settings.estimator.check(saved["chains"], not goal.all_latents)
     probes = None
     if rebuild:
+        if observed := holding_told_runs(record, problem):
+            raise ModelError(
+                f"The data of {observed!r} end with the outcomes that {name} holds, which would "
+                "count twice. Give the model without the told runs. If these are other data, "
+                "start a new planner with this model, and tell it the study's history."
+            )
         size = saved["chains"], arrays["first_points"].shape[1]
         state = _rebuilt(record, State.started(problem, settings, size, record["seed"]), spec)
     elif respect := difference(record, arrays["probe_points"], problem):

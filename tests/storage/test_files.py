@@ -222,6 +222,19 @@ def test_rebuild_fits_the_saved_runs_to_the_new_model(path):
     assert study.history["run_id"].tolist() == ["first"]
 
 
+def test_rebuild_refuses_a_model_that_holds_the_told_runs(path):
+    def grown(y):
+        with pm.Model() as model:
+            pm.Normal("y", pm.Normal("b") * pm.Data("x", [1.0, 2.0]), 1, observed=[0.5, y])
+        return model
+
+    with pytest.raises(ip.ModelError, match=r"data of 'y'.*count twice"):
+        load(path, grown(1.5), rebuild=True)
+    own = np.random.default_rng(0).normal(2.5 / 6, 6**-0.5, 4000)
+    study = load(path, grown(1.0), rebuild=True, idata=fit(b=own))
+    assert draws(study, "b").mean() == pytest.approx(5.5 / 10, abs=0.05)
+
+
 @pytest.mark.parametrize("name", ["format1-pymc5.nc", "format1-pymc6.nc"])
 def test_studies_from_earlier_releases_open(name, tmp_path):
     """These files must never be written again: users hold their like."""
