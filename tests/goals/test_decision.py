@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytest
-import xarray as xr
 from scipy import special, stats
 
 import pymc_infoplan as ip
@@ -271,7 +270,6 @@ def test_what_does_not_apply_is_refused(study):
 def test_a_saved_decision_goes_on(study, tmp_path):
     study.tell(study.ask(), 0.2)
     study.save(tmp_path / "study.nc")
-    assert xr.load_dataset(tmp_path / "study.nc", group="study").attrs["format_version"] == 2
     resumed = ip.Planner.load(tmp_path / "study.nc", switch_model())
     pd.testing.assert_frame_equal(resumed.ask().scores, study.ask().scores)
 

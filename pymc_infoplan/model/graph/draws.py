@@ -19,6 +19,7 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 
+from pymc_infoplan.core.pytensor_backend import with_working_backend
 from pymc_infoplan.model.graph.batching import batch, batched_like
 from pymc_infoplan.model.graph.evaluate import ONE_AT_A_TIME, Function, numpy_function
 from pymc_infoplan.model.graph.rewriting import inline, remake, rewrite_nodes
@@ -47,7 +48,9 @@ def draw_function(
 
         return all_at_once
 
-    single = pm.compile([*varying, *fixed], draws, on_unused_input="ignore")
+    single = with_working_backend(
+        lambda: pm.compile([*varying, *fixed], draws, on_unused_input="ignore")
+    )
     generators = [x for x in single.get_shared() if not isinstance(x.type, pt.TensorType)]
 
     def one_by_one(count: int, rng: np.random.Generator, *values: Any) -> list[np.ndarray]:

@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pymc as pm
 
 from pymc_infoplan.core.compat import group_of
+from pymc_infoplan.core.pytensor_backend import with_working_backend
 from pymc_infoplan.errors import ModelError, OptionError, warn
 from pymc_infoplan.model.graph.distributions import has_own_transform
 from pymc_infoplan.model.graph.latents import Latents
@@ -70,8 +72,9 @@ def sampled_points(
     """Run a sampler on `model`, and return points (chains, draws, D)."""
     chains, draws = shape
     options = {"draws": draws, "chains": chains, "model": model, "progressbar": progressbar}
+    sample = partial(sampler or pm.sample, **options, random_seed=int(rng.integers(2**31)))
     with _quiet(not progressbar):
-        result = (sampler or pm.sample)(**options, random_seed=int(rng.integers(2**31)))
+        result = with_working_backend(sample)
     posterior = group_of(result, "posterior")
     refuse_outside_likelihood(posterior)
     missing = [name for name in latents.columns if posterior is None or name not in posterior]
