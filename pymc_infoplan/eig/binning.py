@@ -9,9 +9,8 @@ outcomes in each bin, and simulated outcomes.
 from typing import Any
 
 import numpy as np
-from numba import njit
 
-from pymc_infoplan.core.jit import Kernels, declared, doubles, flags, integers, singles
+from pymc_infoplan.core.jit import Kernels, declared, doubles, flags, integers, njit, singles
 from pymc_infoplan.core.resampling import systematic
 from pymc_infoplan.core.vector_math import f32, simd_njit
 from pymc_infoplan.eig.bins import BINS, Bins, kept_variance, levels, usual_loss

@@ -16,7 +16,7 @@ from pymc_infoplan.problem import Problem, Setup
 from pymc_infoplan.smc.particles import Particles
 from pymc_infoplan.storage import netcdf, values
 from pymc_infoplan.storage.discrepancy import decode_discrepancy
-from pymc_infoplan.storage.fingerprint import canonical, difference
+from pymc_infoplan.storage.fingerprint import canonical, difference, holding_told_runs
 from pymc_infoplan.storage.netcdf import Arrays
 from pymc_infoplan.storage.targets import decode_target
 from pymc_infoplan.storage.values import decode_column, decode_estimator, decode_runs
@@ -70,6 +70,12 @@ def resumed(
     settings.estimator.check(saved["chains"], not goal.all_latents)
     probes = None
     if rebuild:
+        if observed := holding_told_runs(record, problem):
+            raise ModelError(
+                f"The data of {observed!r} end with the outcomes that {name} holds, which would "
+                "count twice. Give the model without the told runs. If these are other data, "
+                "start a new planner with this model, and tell it the study's history."
+            )
         size = saved["chains"], arrays["first_points"].shape[1]
         state = _rebuilt(record, State.started(problem, settings, size, record["seed"]), spec)
     elif respect := difference(record, arrays["probe_points"], problem):
@@ -80,7 +86,14 @@ def resumed(
     else:
         probes = None if "actions" in given else decode_runs(record["probes"], problem.schema)
         state = _restored(record, arrays, problem, settings)
-    return Study(spec, goal, candidates, state, probes), saved["autosave"]
+    return Study(spec, goal, candidates, _identified(state, record), probes), saved["autosave"]
+
+
+def _identified(state: State, record: Record) -> State:
+    """Formats 1 and 2 have no identity, so such a study keeps the new one that it was given."""
+    if "identity" not in record:
+        return replace(state, upgraded_at=state.seed_stage)
+    return replace(state, identity=record["identity"], upgraded_at=record["upgraded_at"])
 
 
 def _check_given(record: Record, given: Mapping[str, Any], rebuild: bool) -> None:

@@ -108,8 +108,23 @@ def test_a_full_disk_changes_nothing(path, monkeypatch):
     assert path.read_bytes() == content
     assert not list(path.parent.glob("*.tmp"))
     for each in (study, before):
-        each.tell({"x": 1.0}, 0.1)
+        each.tell({"x": 1.0}, 0.1, run_id="again")
     assert_same(study, before)
+
+
+@pytest.mark.parametrize("code", [errno.EPERM, errno.ENOTSUP, errno.ENOSYS])
+def test_a_drive_without_modes_takes_studies_and_sheets(path, monkeypatch, code):
+    def refuse(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "chmod", refuse)
+    monkeypatch.setattr(os, "fchmod", refuse, raising=False)
+    study, sheet = load(path), path.with_name("sheet.csv")
+    for _ in range(2):
+        study.ask().to_csv(sheet)
+        study.tell({"x": 1.0}, 0.1)
+    assert_same(load(path), study)
+    assert not list(path.parent.glob("*.tmp"))
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -167,7 +182,7 @@ def test_files_that_are_not_whole_studies(path, tmp_path):
     with pytest.raises(ip.InfoplanError, match="checksum"):
         load(path)
     with h5py.File(path, "r+") as file:
-        file["study"].attrs["format_version"] = 3
+        file["study"].attrs["format_version"] += 1
     with pytest.raises(ip.InfoplanError, match=r"newer.*Upgrade"):
         load(path)
 
@@ -205,6 +220,19 @@ def test_rebuild_fits_the_saved_runs_to_the_new_model(path):
     assert draws(study, "b").mean() == pytest.approx(mean[0], abs=0.05)
     assert draws(study, "b").var() == pytest.approx(variance[0, 0], rel=0.1)
     assert study.history["run_id"].tolist() == ["first"]
+
+
+def test_rebuild_refuses_a_model_that_holds_the_told_runs(path):
+    def grown(y):
+        with pm.Model() as model:
+            pm.Normal("y", pm.Normal("b") * pm.Data("x", [1.0, 2.0]), 1, observed=[0.5, y])
+        return model
+
+    with pytest.raises(ip.ModelError, match=r"data of 'y'.*count twice"):
+        load(path, grown(1.5), rebuild=True)
+    own = np.random.default_rng(0).normal(2.5 / 6, 6**-0.5, 4000)
+    study = load(path, grown(1.0), rebuild=True, idata=fit(b=own))
+    assert draws(study, "b").mean() == pytest.approx(5.5 / 10, abs=0.05)
 
 
 @pytest.mark.parametrize("name", ["format1-pymc5.nc", "format1-pymc6.nc"])
