@@ -29,8 +29,8 @@ def relative_gap(first: float, first_se: float, second: float, second_se: float)
 def gap_in_parts(gaussian: Gaussian, actions: Actions) -> float:
     """Compare on random parts of a design and the pending runs, each small enough for particles.
 
-    The parts are valued by the criterion if particles can do that quickly. Otherwise they are valued
-    for all latents, which takes fewer particles.
+    The parts are valued by the criterion if particles can do that quickly. Otherwise they are
+    valued for all latents, which takes fewer particles.
     """
     question, around = gaussian.question, gaussian.covariances.around
     runs = sorted([*question.pending, *actions], key=key)

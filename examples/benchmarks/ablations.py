@@ -1,0 +1,116 @@
+"""Switch off each heuristic of the searches in turn, for docs/benchmarks/ablations.md.
+
+cd examples/benchmarks && python ablations.py boxes batches sequences
+"""
+
+import argparse
+import contextlib
+import time
+import warnings
+from unittest import mock
+
+import ahead_problems
+import boxes_problems
+import numpy as np
+import pandas as pd
+import pymc as pm
+
+import pymc_infoplan as ip
+
+QUIET = {"progressbar": False, "cores": 1}
+EMPTY = np.zeros(0)
+
+
+def unchanged(self, *_):
+    return self
+
+
+def boxes():
+    """The chosen action's exact score, as a share of the best."""
+    for name, make in boxes_problems.PROBLEMS.items():
+        if name not in ("nuisance", "student", "long_outcome", "contrast_200", "peak_200"):
+            problem = make()
+            planner = ip.Planner(
+                problem.model, problem.box, **problem.options | QUIET, random_seed=0
+            )
+            yield name, lambda x=problem, y=planner: x.exact(y.ask().action["x"]) / x.best
+
+
+def batches():
+    """The information of a design for a linear model, whose Gaussian figure is exact."""
+    with pm.Model() as surface:
+        x = pm.Data("x", np.zeros((0, 10)))
+        terms = pm.math.concatenate([x, x**2, x[:, :1] * x[:, 1:]], axis=1)
+        pm.Normal("y", pm.Normal("level") + terms @ pm.Normal("b", shape=29), 0.5, observed=EMPTY)
+    box = ip.Planner(surface, ip.Box(x=(-np.ones(10), np.ones(10))), random_seed=0, **QUIET)
+    yield "a surface in 10 factors", lambda: box.ask(batch=32).mi
+
+    with pm.Model() as small:
+        u, v, w = (pm.Data(name, EMPTY) for name in "uvw")
+        terms = pm.math.stack([u, v, w, u * v, u * w, v * w, u**2, v**2, w**2], axis=1)
+        pm.Normal("y", pm.Normal("level") + terms @ pm.Normal("b", shape=9), 0.1, observed=EMPTY)
+    levels = np.linspace(-1, 1, 5)
+    table = ip.Planner(small, ip.grid(u=levels, v=levels, w=levels), random_seed=0, **QUIET)
+    yield "a surface in 3 factors", lambda: table.ask(batch=10).mi
+    yield "a contrast", lambda: table.ask(batch=4, target="b[6]").mi
+
+    def rising(candidates, planner):
+        return candidates["u"] >= max(planner.pending["u"], default=-1)
+
+    yield "an input that only rises", lambda: table.ask(batch=10, allowed=rising).mi
+    ranges = ip.Box(u=(-1, 1), v=(-1, 1), w=(-0.3, 0.8))
+    yield "a shared range", lambda: table.ask(ranges, batch=4, shared="w", target="b[4]").mi
+
+
+def sequences():
+    """The information of the first sequence that is planned, as a mean over six seeds."""
+
+    def foreseen(planner):
+        return np.mean([planner.copy(seed).ask().ahead["mi"].iloc[-1] for seed in range(6)])
+
+    for name in ("pendulum", "cart_pole", "double_pendulum", "moving_sensor"):
+        model, box, _ = ahead_problems.PROBLEMS[name][0]()
+        planner = ip.Planner(model, box, horizon=16, random_seed=0, **QUIET)
+        yield name, lambda planner=planner: foreseen(planner)
+    with pm.Model() as decay:
+        level = pm.Normal("b", shape=4) @ pm.math.cos(np.arange(4)[:, None] * pm.Data("t", EMPTY))
+        pm.Normal("y", level, 0.1, observed=EMPTY)
+    times = ip.Planner(decay, ip.Box(t=(0, 4)), ordered="t", horizon=4, random_seed=0, **QUIET)
+    yield "rising times", lambda: foreseen(times)
+
+
+# What stands in for each heuristic while it is switched off.
+OFF = {
+    boxes: {
+        "search.climb.Climb._newton": lambda self, x: np.zeros((0, len(x))),
+        "search.climb.Climb._exchange": unchanged,
+        "search.climb.Climb._transfers": lambda self: [],
+        "search.ranges._centre_and_blends": lambda box, sample, rng: sample[:1],
+    },
+    batches: {
+        "search.exchange.Draft.restarted": unchanged,
+        "search.exchange.Draft.started": lambda self: self.filled(),
+        "search.pools.BoxDraft._climb": unchanged,
+        "search.pools.BoxDraft.move_shared": unchanged,
+    },
+    sequences: {
+        "search.ahead.beam._on_the_hull": lambda points, merits, width: np.arange(width // 4 + 1),
+        "search.ahead.beam._diverse": lambda points, leaders, count: np.arange(count),
+        "search.ahead.search.SCALES": (),
+    },
+}
+
+if __name__ == "__main__":
+    jobs = {job.__name__: job for job in OFF}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=jobs)
+    warnings.simplefilter("ignore", ip.InfoplanWarning)
+    for job in map(jobs.get, parser.parse_args().names):
+        problems, columns = dict(job()), {}
+        for name, stand_in in {"all on": None, **OFF[job]}.items():
+            off = mock.patch(f"pymc_infoplan.{name}", stand_in)
+            with contextlib.nullcontext() if stand_in is None else off:
+                started = time.process_time()
+                figures = {problem: figure() for problem, figure in problems.items()}
+            columns[name.split(".")[-1]] = figures | {"seconds": time.process_time() - started}
+        print(job.__doc__, pd.DataFrame(columns).round(3).to_string(), sep="\n", flush=True)
