@@ -28,7 +28,7 @@ def unchanged(self, *_):
 def boxes():
     """The chosen action's exact score, as a share of the best."""
     for name, make in boxes_problems.PROBLEMS.items():
-        if name not in ("nuisance", "student", "long_outcome", "contrast_200", "peak_200"):
+        if name not in ("nuisance", "heavy_tails", "readings", "contrast_200", "peak_200"):
             problem = make()
             planner = ip.Planner(
                 problem.model, problem.box, **problem.options | QUIET, random_seed=0
