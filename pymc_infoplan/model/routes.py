@@ -9,6 +9,11 @@ TABLE = """If the model was built from the columns of a table, give that table:
 
     ip.Planner(model, {"x": [...]}, data=table)"""
 
+RECORDED = """If the pm.Data only records an input, and the model uses the array that it was made \
+from, you can leave the model as it is. Give the table of such arrays:
+
+    ip.Planner(model, {"x": [...]}, data=table)"""
+
 FUNCTION = """You can leave the model as it is, and say how a new measurement arises:
 
     ip.Planner(model, {"x": [...]}, likelihood=lambda m, x: pm.Normal.dist(m["b"] * x, 1))"""

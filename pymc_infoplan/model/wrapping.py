@@ -37,7 +37,7 @@ from pymc_infoplan.model.likelihood.dependent import DependentRows
 from pymc_infoplan.model.likelihood.independent import IndependentRows
 from pymc_infoplan.model.likelihood.reference import Reference
 from pymc_infoplan.model.predicting import Declared
-from pymc_infoplan.model.routes import other_routes
+from pymc_infoplan.model.routes import RECORDED, other_routes
 from pymc_infoplan.model.start.prior import refuse_flat_densities
 from pymc_infoplan.problem import Setup
 
@@ -118,7 +118,12 @@ def _wrap(model: pm.Model, setup: Setup, example: Columns) -> Wrapped:
     _check_inputs(model, setup, example)
     measured = setup.example.get(MEASURE)
     named = setup.outcomes if setup.outcomes is not None or measured is None else set(measured)
-    return _wrap_data(model, example, [named] if isinstance(named, str) else named, read)
+    try:
+        return _wrap_data(model, example, [named] if isinstance(named, str) else named, read)
+    except UnusedInputs as error:
+        if has_table(model, setup):
+            raise
+        raise UnusedInputs(f"{error}\n\n{RECORDED}", error.names) from None
 
 
 def _latents(model: pm.Model, outcomes: Sequence[Variable]) -> tuple[Latents, OwnValues]:
@@ -244,6 +249,14 @@ def _check_inputs(model: pm.Model, setup: Setup, example: Columns) -> None:
         raise ActionError(
             f"The action {listed(absent)} is no column of data, which has {listed(setup.data)}, "
             "and no pm.Data of the model."
+        )
+    lacking = [name for name, x in data.items() if Column.of(x) and name not in example]
+    if lacking and setup.data is not None:
+        raise ActionError(
+            f"Nothing in the model was traced to the action {listed(names)}, and the actions lack "
+            f"its inputs {listed(lacking)}. If such a column only stores an action in another "
+            "form, drop it from data. Otherwise give the actions the model's inputs, "
+            f"{listed(data)}."
         )
     raise ActionError(
         f"The model does not use the action {listed(names)}, so it would be chosen by noise. Its "

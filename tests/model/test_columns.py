@@ -156,15 +156,11 @@ REFUSED = {
     "clipped": (DATA.dose.clip(2, 8), DATA, "no column of data"),
     "another order": (DATA.dose, DATA[::-1], "in the model's order"),
     "other rows": (DATA.dose, DATA[:20], r"data has 20 rows, but 'y' has shape \(30,\)"),
-    "a copy": (DATA.dose, DATA.assign(time=DATA.dose), "equally well by 'dose', 'time'"),
-    "confounded": (
-        z(DATA.dose, DATA.dose),
-        DATA.assign(time=2 * DATA.dose + 1),
-        r"equally well by '\(dose.*'\(time",
+    "two columns, and neither an action": (
+        DATA.year,
+        DATA.assign(time=DATA.year),
+        "equally well by 'year', 'time'",
     ),
-    "confounded labels": (dummies(DATA), DATA.assign(who=DATA.site.str[0]), "equally well"),
-    "an empty cell": (np.c_[DATA.dose, np.zeros(N)], DATA, "is all zero"),
-    "a hidden interaction": (np.c_[DATA.male, DATA.male] * 1, DATA, "repeats an earlier column"),
     "one value": (np.full(N, np.log(5)), DATA.assign(dose=5.0), "'dose' is 5.0 in every row"),
     "missing values": (DATA.dose, DATA.assign(dose=DATA.dose.shift()), "missing values"),
 }
@@ -196,30 +192,7 @@ def test_bad_actions_and_options_are_named(values, actions, options, message):
         planner(model_of(values), actions, **{"data": DATA, **options})
 
 
-PAIRS = pd.DataFrame({"a": np.resize([0, 1, 0], N), "b": np.resize([0, 0, 1], N)})
-PILOT = pd.DataFrame({"a": np.r_[DATA.dose[6:], [5.0] * 6], "b": ["old"] * (N - 6) + ["new"] * 6})
 SIGNS = pd.DataFrame({"a": np.resize([-1.0, 1.0], N), "b": DATA.dose})
-
-
-@pytest.mark.parametrize(
-    ("data", "terms", "seen", "unseen"),
-    [
-        (PAIRS, lambda t: [t.a, t.b, t.a * t.b], (0, 1), (1, 1)),
-        (PILOT, lambda t: [t.a, t.a * (t.b == "new")], (5.0, "new"), (16.0, "new")),
-        (SIGNS, lambda t: [t.a, t.b, t.a**2], (1.0, 3.0), (0.0, 3.0)),
-    ],
-)
-def test_a_term_that_no_row_has_varied_is_refused_where_it_would_matter(data, terms, seen, unseen):
-    def lift(action):
-        with pm.Model() as model:
-            mean = sum(pm.Normal(f"c{i}") * x.to_numpy() for i, x in enumerate(terms(data)))
-            pm.Normal("y", mean, observed=DATA.y)
-        lift_columns(model, data, {x: np.array([y]) for x, y in zip("ab", action, strict=True)})
-        return set(data_inputs(model))
-
-    assert lift(seen) == {"a", "b"}
-    with pytest.raises(ip.ModelError, match="agree on the rows of data, but not at the candidate"):
-        lift(unseen)
 
 
 def test_a_table_in_another_order_is_refused():
@@ -254,7 +227,8 @@ def trial():
     idata = fit({"site": SITES}, {"effect": ["site"]}, dose=theta[:, 0], effect=theta[:, 1:])
     stored = DATA.assign(code=pd.Categorical(DATA.site).codes)
     actions = ip.grid(dose=[0.5, 12], site=SITES)
-    return planner(trial_model(), actions, data=stored, idata=idata, draws=500)
+    with pytest.warns(ip.InfoplanWarning, match="outside the table: dose is 12"):
+        return planner(trial_model(), actions, data=stored, idata=idata, draws=500)
 
 
 def assert_conjugate(study, rows, sites=SITES):
@@ -278,7 +252,8 @@ def test_a_study_follows_the_closed_form_through_new_levels_and_a_file(tmp_path)
     study.tell(told)
     study.save(tmp_path / "study.nc")
     resumed = ip.Planner.load(tmp_path / "study.nc", trial_model())
-    assert_conjugate(resumed, pd.concat([DATA, told]), [*SITES, "south"])
+    with pytest.warns(ip.InfoplanWarning, match="outside the table"):
+        assert_conjugate(resumed, pd.concat([DATA, told]), [*SITES, "south"])
     pd.testing.assert_frame_equal(resumed.ask().scores, study.ask().scores)
 
 
@@ -298,5 +273,6 @@ def test_a_study_with_data_from_an_earlier_release_goes_on():
     study = ip.Planner.load(path, trial_model(), autosave=False)
     assert study.history[["dose", "site", "y"]].to_numpy().tolist() == [[12.0, "east", 0.5]]
     theta = np.column_stack([draws(study, "dose"), draws(study, "effect")])
-    found = study.predict(NEW[["dose", "site"]]).to_numpy().reshape(-1, 3)
+    with pytest.warns(ip.InfoplanWarning, match="outside the table"):
+        found = study.predict(NEW[["dose", "site"]]).to_numpy().reshape(-1, 3)
     np.testing.assert_allclose(found, theta @ design(NEW).T)

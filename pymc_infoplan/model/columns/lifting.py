@@ -6,6 +6,7 @@ has the same density, and is wrapped as any model with `pm.Data` is.
 
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,12 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.shape import Shape
 
 from pymc_infoplan.core.matches import Match
-from pymc_infoplan.core.runs import Columns
 from pymc_infoplan.errors import ModelError, is_number, listed, warn
-from pymc_infoplan.model.columns.aliases import check_aliases
+from pymc_infoplan.model.columns.doubts import Doubts
 from pymc_infoplan.model.columns.matching import Array, explain, usable_columns
-from pymc_infoplan.model.columns.steps import Rank, Series, Step, is_same
+from pymc_infoplan.model.columns.readings import Reader
+from pymc_infoplan.model.columns.source import SourceTable
+from pymc_infoplan.model.columns.steps import Rank, Series, Step, formula, is_same
 from pymc_infoplan.model.experiment.inputs import (
     Column,
     data_inputs,
@@ -36,14 +38,18 @@ from pymc_infoplan.model.graph.snapshot import forget, replace_in_place
 
 
 def lift_columns(
-    model: pm.Model, table: pd.DataFrame, actions: Columns, outcomes: Collection[str] = ()
+    model: pm.Model, table: pd.DataFrame, actions: Collection[str], outcomes: Collection[str] = ()
 ) -> None:
     """Make inputs of the table's columns, wherever the model has them built in.
 
-    `actions` are some candidates, and `outcomes` those that are named, if any are.
+    `actions` are the names of the candidates' columns, and `outcomes` those that are named, if any
+    are. The model gains a `SourceTable`, which knows the actions that the rows do not settle.
     """
     columns = usable_columns(table)
-    if unusable := [x for x in actions if x in table and x not in columns]:
+    names = tuple(name for name in table if isinstance(name, str))
+    source = SourceTable(names, _observed_columns(model, columns, names), columns)
+    unusable = [x for x in actions if x in table and x not in columns]
+    if unusable and not source.has_whole_rows(actions):
         raise ModelError(
             f"The column {listed(unusable)} of data has missing values or arrays in its cells. "
             "Give the table as the model got it, with one number or label in each cell."
@@ -51,14 +57,57 @@ def lift_columns(
     arrays = dict(_arrays(model, len(table), set(actions) - set(columns), outcomes))
     _check_order(model, columns)
     explain(list(arrays.values()), columns, actions)
-    check_aliases(list(arrays.values()), columns, actions)
     found = {x: array for x, array in arrays.items() if array.is_explained}
     inputs = _Inputs(model, columns, list(found.values()))
     new = {x: inputs.expression(array) for x, array in found.items()}
+    new |= _uniform_indexes(arrays, inputs.variables)
     replace_in_place(model, new)
     observed = [model.rvs_to_values[rv] for rv in model.observed_RVs]
     forget(model, [x for x in new if x in model.data_vars and not depends(observed, [x])])
     _check_outcomes(model, columns)
+    model.source_table = _with_doubts(source, list(arrays.values()), actions, inputs.codes)
+
+
+def _uniform_indexes(
+    arrays: Mapping[Variable, Array], inputs: Mapping[str, Variable]
+) -> dict[Variable, Variable]:
+    """Give new rows to each index that has one value, as in a table of one site."""
+    needed = {x: array for x, array in arrays.items() if array.needed}
+    steps = [step for array in needed.values() for step in array.steps if step]
+    if not steps:
+        return {}
+    ones = pt.ones_like(inputs[steps[0].columns[0]], dtype="int64")
+    return {
+        x: ones * array.values[0]
+        for x, array in needed.items()
+        if array.indexes is not None and array.values.ndim == 1 and not any(array.steps)
+    }
+
+
+def _with_doubts(
+    source: SourceTable, arrays: Sequence[Array], actions: Collection[str], coded: Collection[str]
+) -> SourceTable:
+    needed = [array for array in arrays if array.needed]
+    steps = [step for array in needed if array.indexes is None for step in array.steps if step]
+    doubts = Doubts(needed, Reader(source.columns, steps), actions)
+    with np.errstate(all="ignore"):
+        always = (*doubts.about_constant_columns(), *doubts.about_steps())
+        if_spare = tuple(doubts.about_spare_columns())
+    traced = dict.fromkeys(name for step in steps for name in step.columns)
+    curved = tuple(name for name in traced if name not in coded)
+    return replace(source, doubts=always, spare_doubts=if_spare, curved=curved)
+
+
+def _observed_columns(
+    model: pm.Model, columns: Mapping[str, Series], names: Sequence[str]
+) -> tuple[str, ...]:
+    """Return the columns that have an outcome's name, or its values on some scale."""
+    found = [rv.name for rv in model.observed_RVs if rv.name in names]
+    for rv in model.observed_RVs:
+        values = constant_value(model.rvs_to_values[rv])
+        fitting = (x for x in columns.values() if x.codes.shape == values.shape)
+        found += [x.name for x in fitting if formula(x, values)]
+    return tuple(dict.fromkeys(found))
 
 
 def _check_order(model: pm.Model, columns: Mapping[str, Series]) -> None:
@@ -118,9 +167,12 @@ def _arrays(
         values = constant_value(x)
         if count in values.shape and values.size:
             dim = indexed_dim(model, x, graph)
-            indexes = labels_of(model, dim) if dim else () if lookups(x, graph) else None
+            sizes = {node.inputs[0].type.shape[axis] for node, axis in lookups(x, graph)}
+            indexes = labels_of(model, dim) if dim else () if sizes else None
+            has_one_choice = sizes == {1} or len(indexes or ()) == 1
+            axis = values.shape.index(count)
             user = _first_user(model, x)
-            yield x, Array(values, values.shape.index(count), user, indexes, x in needed)
+            yield x, Array(values, axis, user, indexes, x in needed, has_one_choice)
 
 
 def _first_user(model: pm.Model, variable: Variable) -> str:
@@ -183,7 +235,10 @@ class _Inputs:
             labels, why = None, ""
             if looked_up := [step.text for _, step in own if step.function is None]:
                 self.codes[name], labels = _numbering(series, own)
-                why = f". The model has {looked_up[0]}, and data= shows that only for these"
+                why = (
+                    f". The model has {looked_up[0]}, and data= shows that only for these. For "
+                    "other values, write that step in the model, on a pm.Data"
+                )
             elif numbered := [x.indexes for x, _ in own if x.indexes and _is_shifted(x.indexes)]:
                 labels = tuple(range(len(numbered[0])))  # the column holds positions, not labels
             values = self.codes[name] if name in self.codes else widened(np.array(series.numbers))

@@ -1,7 +1,8 @@
 """Decide which columns of a table each array of a model was made from, or refuse to.
 
 An array is explained one vector at a time: a design matrix has one for each of its columns. The
-step that leaves least to chance wins, and a tie between columns is refused.
+step that leaves least to chance wins. A column that only keeps an action in another form gives way
+to that action, and a tie between columns that are no actions is refused.
 """
 
 from collections.abc import Collection, Sequence
@@ -30,8 +31,12 @@ class Array:
     """If it is an index: the labels of the dimension that it indexes, where that has any."""
     needed: bool
     """Whether new outcomes cannot be computed without it."""
+    has_one_choice: bool = False
+    """Whether it indexes only axes of length one, so that it is zero for any row."""
     steps: list[Step | None] = field(default_factory=list)
     """For each vector. None for one that is the same in every row, or is unexplained."""
+    others: list[list[Step]] = field(default_factory=list)
+    """For each vector, the steps by other columns that give it too."""
 
     @property
     def vectors(self) -> np.ndarray:
@@ -39,7 +44,7 @@ class Array:
 
     @property
     def is_explained(self) -> bool:
-        return any(self.steps) and _fault(self) is None
+        return any(self.steps) and _unexplained(self) is None
 
     def described(self, vector: int) -> str:
         whole = f"array of shape {self.values.shape} in {self.used_in!r}"
@@ -48,7 +53,8 @@ class Array:
         return f"{part}, which starts {start},"
 
 
-def _is_uniform(vector: np.ndarray) -> bool:
+def is_uniform(vector: np.ndarray) -> bool:
+    """Return whether a vector is the same in every row."""
     return bool((vector == vector[0]).all())
 
 
@@ -62,29 +68,51 @@ def usable_columns(table: pd.DataFrame) -> dict[str, Series]:
 
 
 def explain(arrays: Sequence[Array], columns: dict[str, Series], actions: Collection[str]) -> None:
-    """Fill in the steps of each array, and raise if one that is needed has none or several."""
+    """Fill in the steps of each array, and raise if one that is needed has none."""
     varied = [x for x in columns.values() if len(x.labels) > 1]
     for array in arrays:
-        found = (_by_one_column(array, x, varied, actions) for x in array.vectors)
-        array.steps = [_best(array, i, x, columns, actions) for i, x in enumerate(found)]
+        array.steps = [None] * len(array.vectors)
+        array.others = [[] for _ in array.steps]
+        for i, vector in enumerate(array.vectors):
+            _choose(array, i, _by_one_column(array, vector, varied, actions), columns, actions)
     factors = _factors(arrays, [x for x in varied if x.name in actions])
     for array in arrays:
         for i, vector in enumerate(array.vectors):
-            if array.steps[i] is None and array.indexes is None and not _is_uniform(vector):
-                pairs = {frozenset(x.columns): x for x in reversed([*products(factors, vector)])}
-                array.steps[i] = _best(array, i, list(pairs.values()), columns, actions)
+            step = array.steps[i]
+            if array.indexes is not None or is_uniform(vector):
+                continue
+            if step is None:
+                _choose(array, i, _simplest_products(factors, vector), columns, actions)
+            elif array.needed and step.is_arbitrary:
+                array.others[i] += _simplest_products(factors, vector)
     held = [x for x in columns.values() if x.name in actions and len(x.labels) == 1]
     _explain_uniform([x for x in arrays if x.needed], held)
     for array in arrays:
-        if array.needed and (fault := _fault(array)):
-            raise ModelError(fault)
+        if array.needed and (place := _unexplained(array)) is not None:
+            raise ModelError(
+                f"{array.described(place)} has a value for each row, and no column of data "
+                "explains it. The table must have the model's rows in the model's order. Add those "
+                "values to it as a column, and to the actions. Or choose among the rows as they "
+                "are, with ip.Rows(outcome, again=True) in place of the actions and data=."
+            )
+
+
+def _simplest_products(factors: Sequence[Step], vector: np.ndarray) -> list[Step]:
+    """Return a product that gives a vector for each pair of columns that has one."""
+    simplest: dict[frozenset[str], Step] = {}
+    for step in products(factors, vector):
+        simplest.setdefault(frozenset(step.columns), step)
+    return list(simplest.values())
 
 
 def _by_one_column(
     array: Array, vector: np.ndarray, columns: Sequence[Series], actions: Collection[str]
 ) -> list[Step]:
-    if _is_uniform(vector):
+    if is_uniform(vector):
         return []
+    is_stored = any(x.name not in actions and is_same(x, vector) for x in columns)
+    are_codes = array.needed and is_stored and (array.indexes is not None or _are_codes(vector))
+    stored_codes = pd.factorize(vector)[0] if are_codes else ()
     steps = []
     for column in columns:
         if array.indexes is None:
@@ -92,42 +120,66 @@ def _by_one_column(
         else:
             same = is_same(column, vector)
             step = column.same() if same else lookup(column, vector, array.indexes)
+        # Labels need not repeat to show that they have these codes, if the table holds both.
+        is_labelled = column.name in actions and column.numbers is None
+        if step is None and is_labelled and np.array_equal(stored_codes, column.codes):
+            step = column.lookup(vector, Rank.CODES)
         # Many columns may fix a vector without being its source, as a county does its state.
         if step and (step.rank < Rank.LOOKUP or column.name in actions):
             steps.append(step)
     return steps
 
 
-def _best(
+def _are_codes(vector: np.ndarray) -> bool:
+    """Return whether a vector counts its distinct values from 0 or 1, or is a sign."""
+    values = np.unique(vector).astype(float).tolist()
+    return values in ([*range(len(values))], [*range(1, len(values) + 1)], [-1, 1])
+
+
+def _choose(
     array: Array,
-    vector: int,
+    place: int,
     steps: Sequence[Step],
     columns: dict[str, Series],
     actions: Collection[str],
-) -> Step | None:
-    chosen = [x for x in steps if x.rank <= Rank.DEFINED and set(x.columns) <= set(actions)]
-    steps = [x for x in steps if not any(_is_stored(x, y, columns, actions) for y in chosen)]
-    best = [x for x in steps if x.rank == min(y.rank for y in steps)]
+) -> None:
+    """Give one vector of an array the best of the steps that explain it."""
+    own = [x for x in steps if set(x.columns) <= set(actions)]
+    kept = [x for x in steps if x in own or not any(_gives_way(array, x, y, columns) for y in own)]
+    best = [x for x in kept if x.rank == min(y.rank for y in kept)]
     if len(best) > 1 and array.needed:
-        spare = [x for step in best for x in step.columns if x not in actions] or best[-1].columns
-        spare = list(dict.fromkeys(spare))[1 - len(best) :]
-        raise ModelError(
-            f"{array.described(vector)} is explained equally well by "
-            f"{listed(x.text for x in best)}. Take the columns that the model was not built from "
-            f"out of the table, as in data=data.drop(columns={spare})."
-        )
-    return best[0] if len(best) == 1 else None
+        if not any(x in own for x in best):
+            spare = [name for step in best[1:] for name in step.columns if name not in actions]
+            raise ModelError(
+                f"{array.described(place)} is explained equally well by "
+                f"{listed(x.text for x in best)}, and the actions have none of these. Add the "
+                "column that the model was built from to the actions, or take the others out of "
+                f"the table, as in data=data.drop(columns={spare})."
+            )
+        # If several actions tie, `doubts` makes sure that they agree.
+        best = [next(x for x in best if x in own)]
+    if len(best) == 1:
+        step = array.steps[place] = best[0]
+        # A column that merely fixes the vector is a rival only of a step that does no more.
+        is_weak = step.rank == Rank.LOOKUP or (step.is_arbitrary and array.indexes is None)
+        others = [x for x in steps if x is not step]
+        array.others[place] = [x for x in others if is_weak or x.rank < Rank.LOOKUP]
 
 
-def _is_stored(
-    step: Step, chosen: Step, columns: dict[str, Series], actions: Collection[str]
-) -> bool:
+def _gives_way(array: Array, step: Step, action: Step, columns: dict[str, Series]) -> bool:
     """Return whether a step's column only keeps an action's in another form, such as its codes."""
-    if step.parts or chosen.parts or step.columns[0] in actions:
+    if step.parts or action.parts:
         return False
-    if chosen.function is None:
-        return step.rank == Rank.SAME
-    pair = columns[step.columns[0]], columns[chosen.columns[0]]
+    if action.function is None:
+        if action.rank == Rank.DEFINED:
+            return step.rank == Rank.SAME
+        is_labelled = columns[action.columns[0]].numbers is None
+        stored = columns[step.columns[0]].numbers
+        is_coded = stored is not None and _are_codes(stored) and action.rank == Rank.CODES
+        return array.needed and (array.indexes is not None or (is_labelled and is_coded))
+    if action.rank > Rank.DEFINED:
+        return False
+    pair = columns[step.columns[0]], columns[action.columns[0]]
     links = (formula(a, b.values.to_numpy()) for a, b in (pair, pair[::-1]) if _is_plain(b))
     return any(link is not None and link.rank == Rank.DEFINED for link in links)
 
@@ -139,47 +191,31 @@ def _is_plain(column: Series) -> bool:
 def _factors(arrays: Sequence[Array], actions: Sequence[Series]) -> list[Step]:
     """Return what the model may have multiplied: what it uses anyway, actions, and their logs."""
     steps = [x for array in arrays if array.indexes is None for x in array.steps if x]
-    for column in actions:
-        steps += column.indicators() if column.numbers is None else [column.same()]
+    steps += [column.same() for column in actions if column.numbers is not None]
+    logs: list[Step] = []
     for column in (x for x in actions if len(x.labels) > 2):
-        logs = [values for text, values in column.curves if text == "log({})"]
-        steps += filter(None, (formula(column, values) for values in logs))
-    return list({x.text: x for x in steps}.values())[:MAX_FACTORS]
+        curves = [values for text, values in column.curves if text == "log({})"]
+        logs += filter(None, (formula(column, values) for values in curves))
+    # A column of names or notes would crowd out the others, so labels that never repeat are
+    # left out, and columns with few labels come first.
+    labelled = sorted((x for x in actions if x.numbers is None), key=lambda x: len(x.labels))
+    for column in labelled:
+        steps += column.indicators(MAX_FACTORS) if len(column.labels) < len(column.codes) else []
+    return list({x.text: x for x in (*steps, *logs)}.values())[:MAX_FACTORS]
 
 
 def _explain_uniform(arrays: Sequence[Array], held: Sequence[Series]) -> None:
     """Find the actions that have had one value so far, such as the number of trials."""
-    uniform = [(x, i, v) for x in arrays for i, v in enumerate(x.vectors) if _is_uniform(v)]
+    uniform = [(x, i, v) for x in arrays for i, v in enumerate(x.vectors) if is_uniform(v)]
     for column in held:
         same = [(x, i) for x, i, vector in uniform if is_same(column, vector)]
         others = [v for *_, v in uniform if np.isfinite(v[0]) and not is_same(column, v)]
-        if len(same) != 1 or same[0][0].steps[same[0][1]] or any(v[0] != 1 for v in others):
-            raise ModelError(
-                f"The column {column.name!r} is {column.labels[0]!r} in every row of data, so "
-                "there is no telling what the model makes of it. Wrap it in pm.Data, or leave it "
-                "out of the actions."
-            )
-        [(array, i)] = same
-        array.steps[i] = column.same()
+        if len(same) == 1 and all(v[0] == 1 for v in others):
+            [(array, i)] = same
+            array.steps[i] = array.steps[i] or column.same()
 
 
-def _fault(array: Array) -> str | None:
-    """Return why an array cannot be computed for new rows, if it cannot."""
-    vectors = array.vectors
-    for i, (step, vector) in enumerate(zip(array.steps, vectors, strict=True)):
-        if step is None and not _is_uniform(vector):
-            return (
-                f"{array.described(i)} has a value for each row, and no column of data explains "
-                "it. The table must have the model's rows in the model's order. Add those values "
-                "to it as a column, and to the actions. Or choose among the rows as they are, "
-                "with ip.Rows(outcome, again=True) in place of the actions and data=."
-            )
-        # An interaction with an empty cell looks like one of its factors, or like nothing.
-        twin = step and any(np.array_equal(vector, x) for x in vectors[:i])
-        if any(array.steps) and (twin or not vector.any()):
-            return (
-                f"{array.described(i)} {'repeats an earlier column' if twin else 'is all zero'}, "
-                "so there is no telling what it is for a new row. Wrap the array in pm.Data, and "
-                "give its rows as actions."
-            )
-    return None
+def _unexplained(array: Array) -> int | None:
+    """Return the place of the first vector that cannot be computed for new rows, if any."""
+    pairs = enumerate(zip(array.steps, array.vectors, strict=True))
+    return next((i for i, (step, x) in pairs if step is None and not is_uniform(x)), None)

@@ -3,6 +3,8 @@
 A step must give every row to within rounding, and the rows must be able to refute it. Two distinct
 doses cannot tell a line from a logarithm, so a step with fitted numbers needs more distinct values
 than it has numbers. What is left is a lookup, which holds only at the values in the table.
+
+The step that is found goes into the model's graph, and `doubts` says where it can be trusted.
 """
 
 import functools
@@ -10,7 +12,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -62,6 +64,13 @@ class Step:
     function: Callable[..., Any] | None = None
     """Takes tensors: those of `parts`, or else the column. None for a lookup by label."""
     parts: tuple["Step", ...] = ()
+    curve: str | None = None
+    """Which of the `CURVES` it is a shift or a scale of, if any."""
+
+    @property
+    def is_arbitrary(self) -> bool:
+        """Whether it gives each label some number, other than to mark labels by 0 and 1."""
+        return self.function is None and not np.isin(self.values, (0, 1)).all()
 
     @property
     def leaves(self) -> Iterator["Step"]:
@@ -89,12 +98,35 @@ class Series:
             found = [(x, curve(self.numbers.astype(float), np)) for x, curve in CURVES.items()]
         return [(text, values) for text, values in found if np.abs(values).max() < 1e100]
 
+    def __getstate__(self) -> dict[str, Any]:
+        # The curves are many times the size of the column, and are computed again if needed.
+        return {name: value for name, value in vars(self).items() if name != "curves"}
+
+    @staticmethod
+    def numbers_in(values: np.ndarray) -> np.ndarray:
+        """Return values as floats, with NaN for any that is no number."""
+        return np.asarray(pd.to_numeric(values, errors="coerce"), dtype=float)
+
+    def codes_of(self, values: np.ndarray) -> np.ndarray:
+        """Return the position of each value among the labels, or -1 if it is none of them."""
+        if self.numbers is None:
+            codes = {str(label): code for code, label in enumerate(self.labels)}
+            return np.array([codes.get(str(value), -1) for value in values], dtype=int)
+        known = np.array(self.labels, dtype=float)
+        order = np.argsort(known)
+        middles = (known[order][1:] + known[order][:-1]) / 2
+        numbers = self.numbers_in(values)
+        nearest = order[np.searchsorted(middles, numbers)]
+        same = np.isclose(numbers, known[nearest], rtol=rounding_of(known, self), atol=0)
+        return np.where(same, nearest, -1)
+
     def same(self) -> Step:
         assert self.numbers is not None
-        return Step((self.name,), self.name, Rank.SAME, self.numbers, lambda x: x)
+        return Step((self.name,), self.name, Rank.SAME, self.numbers, lambda x: x, curve="{}")
 
-    def indicators(self) -> list[Step]:
-        return [self.lookup((self.codes == i) * 1.0, Rank.CODES) for i in range(len(self.labels))]
+    def indicators(self, most: int) -> list[Step]:
+        codes = range(min(len(self.labels), most))
+        return [self.lookup((self.codes == code) * 1.0, Rank.CODES) for code in codes]
 
     def lookup(self, values: np.ndarray, rank: Rank) -> Step:
         marked = set(self.codes[values == 1])
@@ -106,7 +138,8 @@ class Series:
         return Step((self.name,), text, rank, values)
 
 
-def _rounding(values: np.ndarray, *columns: Series) -> float:
+def rounding_of(values: np.ndarray, *columns: Series) -> float:
+    """Return the relative error that a vector may have, if it was made from these columns."""
     return 1e-6 if values.dtype == np.float32 or any(x.is_single for x in columns) else 1e-12
 
 
@@ -136,33 +169,61 @@ def formula(column: Series, values: np.ndarray) -> Step | None:
     return best or _polynomial(column, values)
 
 
-def _line(column: Series, text: str, curve: np.ndarray, values: np.ndarray) -> Step | None:
-    """Find ``(curve - centre) / scale``."""
-    rounding, shown, of = _rounding(values, column), text.format(column.name), CURVES[text]
-    if text != "{}" and _gives(curve, values, rounding):
-        return Step((column.name,), shown, Rank.DEFINED, values, lambda x: of(_real(x), pt))
+class Line(NamedTuple):
+    """The map from x to ``(x - centre) / scale``, and which of its two parts change anything."""
+
+    centre: float
+    scale: float
+    shifted: bool
+    scaled: bool
+
+    def described(self, text: str) -> str:
+        if self.shifted:
+            text = f"{text} {'-' if self.centre > 0 else '+'} {abs(self.centre):.6g}"
+        if self.scaled:
+            text = f"({text}) / {self.scale:.6g}" if self.shifted else f"{text} / {self.scale:.6g}"
+        return text
+
+
+def fit_line(curve: np.ndarray, values: np.ndarray, rounding: float) -> Line | None:
+    """Return the shift and the scale that turn a curve into a vector, if any do."""
     centred = curve - curve.mean()
-    if not centred.any() or not (slope := centred @ (values - values.mean(dtype=float))):
+    mean = values.mean(dtype=float)
+    slope = centred @ (values - mean)
+    if not centred.any() or not slope:
         return None
     scale = centred @ centred / slope
-    centre = curve.mean() - scale * values.mean(dtype=float)
+    centre = curve.mean() - scale * mean
     if not _gives((curve - centre) / scale, values, rounding, np.abs(curve / scale).max()):
         return None
-    near = functools.partial(np.isclose, rtol=100 * rounding, atol=100 * rounding * abs(scale))
-    shifted, scaled = not near(centre, 0), not np.isclose(scale, 1, rtol=100 * rounding)
+    shifted = abs(centre) > 100 * rounding * abs(scale)
+    scaled = not np.isclose(scale, 1, rtol=100 * rounding)
+    return Line(centre, scale, shifted, scaled)
+
+
+def _line(column: Series, text: str, curve: np.ndarray, values: np.ndarray) -> Step | None:
+    """Find ``(curve - centre) / scale``."""
+    rounding = rounding_of(values, column)
+    shown = text.format(column.name)
+    of = CURVES[text]
+    if text != "{}" and _gives(curve, values, rounding):
+        return Step(
+            (column.name,), shown, Rank.DEFINED, values, lambda x: of(_real(x), pt), curve=text
+        )
+    line = fit_line(curve, values, rounding)
+    if line is None:
+        return None
+    centre, scale, shifted, scaled = line
     is_bool = column.numbers is not None and column.numbers.dtype == bool
     if len(np.unique(curve)) < 3 and (text != "{}" or (shifted and scaled and not is_bool)):
         return None
+    near = functools.partial(np.isclose, rtol=100 * rounding, atol=100 * rounding * abs(scale))
     sds = curve.std(), curve.std(ddof=1)
     scales = [1, *sds, *(2 * sd for sd in sds), np.ptp(curve), curve.max(), curve.mean()]
     defined = (
         near(centre, [0, curve.mean(), np.median(curve), curve.min()]).any()
         and np.isclose(scale, scales, rtol=100 * rounding, atol=0).any()
     )
-    if shifted:
-        shown = f"{shown} {'-' if centre > 0 else '+'} {abs(centre):.6g}"
-    if scaled:
-        shown = f"({shown}) / {scale:.6g}" if shifted else f"{shown} / {scale:.6g}"
     counts = text == "{}" and values.dtype.kind in "iu" and near(centre, round(centre))
 
     def function(x: Any) -> Any:
@@ -170,7 +231,8 @@ def _line(column: Series, text: str, curve: np.ndarray, values: np.ndarray) -> S
             return x - np.int64(round(centre))
         return (of(_real(x), pt) - np.float64(centre)) / np.float64(scale)
 
-    return Step((column.name,), shown, Rank.DEFINED if defined else Rank.FITTED, values, function)
+    rank = Rank.DEFINED if defined else Rank.FITTED
+    return Step((column.name,), line.described(shown), rank, values, function, curve=text)
 
 
 def _real(x: Any) -> Any:
@@ -187,13 +249,13 @@ def _polynomial(column: Series, values: np.ndarray) -> Step | None:
         powers = np.vander((numbers - centre) / scale, degree + 1)
         weights = np.linalg.lstsq(powers, values.astype(float))[0]
         if _gives(powers @ weights, values, 1e-11):
-            function = functools.partial(polynomial, weights, centre, scale)
+            function = functools.partial(_horner, weights, centre, scale)
             text = f"a polynomial of degree {degree} in {column.name}"
             return Step((column.name,), text, Rank.FITTED, values, function)
     return None
 
 
-def polynomial(weights: Sequence[Any], centre: Any, scale: float, x: Any) -> Any:
+def _horner(weights: Sequence[Any], centre: Any, scale: float, x: Any) -> Any:
     """Return a polynomial in ``(x - centre) / scale``, whose highest power comes first."""
     z = (_real(x) - centre) / np.float64(scale)
     return functools.reduce(lambda total, weight: total * z + weight, weights)
@@ -224,7 +286,7 @@ def products(factors: Sequence[Step], values: np.ndarray) -> Iterator[Step]:
     if not np.isfinite(values).all():
         return
     pairs = [(a, b) for a, b in itertools.combinations(factors, 2) if a.columns != b.columns]
-    rounding = 10 * _rounding(values)
+    rounding = 10 * rounding_of(values)
     for a, b in pairs:
         if _gives(a.values.astype(float) * b.values, values, rounding):
             text = f"{_bracketed(a)} * {_bracketed(b)}"
