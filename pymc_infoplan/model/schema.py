@@ -10,6 +10,7 @@ from pymc_infoplan.core.levels import Levels
 from pymc_infoplan.core.rows import ROW
 from pymc_infoplan.core.runs import MEASURE, Columns, action_at, as_numbers
 from pymc_infoplan.errors import ActionError, ModelError, OptionError, OutcomeError, listed
+from pymc_infoplan.model.columns.source import SourceTable
 from pymc_infoplan.model.experiment.inputs import Column
 from pymc_infoplan.model.levels.reading import read_levels
 from pymc_infoplan.model.likelihood.censoring import limits_at
@@ -28,6 +29,16 @@ class ModelSchema(Schema):
         self.coords = {dim: pd.Index(list(x)) for dim, x in coords.items() if x is not None}
         columns = filter(None, map(Column.of, self.model.data_vars))
         self.matched = [(column.name, match) for column in columns for match in column.matches]
+        self._source = SourceTable.of(self.model)
+        self._setup = setup
+        self.optional_inputs = (MEASURE, *self._source.held)
+        self.table_columns = {*(name for name, _ in self.matched), *self._source.doubted}
+        outcomes = (self.model.named_vars.get(name) for name in self.outcome_names)
+        self.categories = {
+            rv.name: rv.tag.categories
+            for rv in outcomes
+            if rv is not None and hasattr(rv.tag, "categories")
+        }
         example = self.rows() if setup.rows is not None else setup.example
         inputs = self.likelihood.inputs
         self._as_labels = {name: spec.uses_labels(example[name]) for name, spec in inputs.items()}
@@ -74,6 +85,8 @@ class ModelSchema(Schema):
 
     def check_actions(self, actions: Columns) -> Columns:
         inputs = self.likelihood.inputs
+        whole = self._source.has_whole_rows(actions)
+        actions = self._source.without_spare(actions, (*inputs, MEASURE, *self._ignored), whole)
         unknown = [name for name in actions if name not in (*inputs, MEASURE, *self._ignored)]
         missing = [name for name in inputs if name not in actions]
         if unknown or missing:
@@ -93,6 +106,14 @@ class ModelSchema(Schema):
         self.likelihood.check_actions(actions | checked)
         return checked | {name: actions[name] for name in self._bystanders if name in actions}
 
+    def check_new_actions(self, actions: Columns) -> None:
+        if not self._source.names or self._setup.likelihood is not None:
+            return
+        # A column of positions may have been given by the labels of the dimension that it indexes.
+        inputs = self.likelihood.inputs.items()
+        positions = {name: x.encode(actions[name]) for name, x in inputs if not x.only_labels}
+        self._source.check(actions | positions, self._setup.reported_outside)
+
     def check_outcome(
         self, action: Mapping[str, Any], outcome: Mapping[str, Any]
     ) -> dict[str, np.ndarray]:
@@ -101,21 +122,7 @@ class ModelSchema(Schema):
                 f"The action measures {action[MEASURE]!r}, but the outcome has {listed(outcome)}."
             )
         return {
-            name: as_numbers(
-                name, self._coded(name, outcome[name]), *self.likelihood.expects(action, name)
-            )
+            name: as_numbers(name, outcome[name], *self.likelihood.expects(action, name))
             for name in self.outcome_names
             if name in outcome
         }
-
-    def _coded(self, name: str, value: Any) -> Any:
-        """Return the name of a category as its code."""
-        rv = self.model.named_vars.get(name)
-        if not isinstance(value, str) or rv is None or not hasattr(rv.tag, "codes"):
-            return value
-        if value not in rv.tag.codes:
-            raise OutcomeError(
-                f"The outcome {name!r} is {value!r}; expected one of {listed(rv.tag.codes)}, or "
-                f"its code, {listed(rv.tag.codes.values())}."
-            )
-        return rv.tag.codes[value]

@@ -28,11 +28,16 @@ DATA = pd.DataFrame(
         "choice": RNG.choice(["bus", "car", "foot"], N),
         "stars": pd.Categorical(RNG.permutation(np.resize([1, 2, 3], N)), ordered=True),
         "status": np.resize(["none", "right"], N),
+        "open": "none",
         "y": RNG.normal(size=N),
     }
 )
 NEW = DATA.iloc[[0, 13, 20, 34]].assign(x=[1.05, 3.3, 9.5, 6.1], w=[2.5, 7, 18, 11])
 BUILDS_HSGP = "drop_first" in inspect.signature(pm.gp.HSGP).parameters
+
+
+def ranked(x):
+    return x.rank()
 
 
 def normal(p):
@@ -115,7 +120,10 @@ def test_the_manuals_fit_serves_as_it_is_and_a_new_group_follows_its_prior(tmp_p
         ("y ~ x", {"x": [1], "w": [1]}, {}, "does not use the action 'w'"),
         ("y ~ x + w", {"x": [1]}, {}, "also depends on 'w'"),
         ("y ~ np.cumsum(x)", {"x": [1]}, {}, r"np.cumsum\(x\), which cannot be computed"),
-        ("censored(y, status) ~ x", {"x": [1]}, {}, "again=True"),
+        ("y ~ ranked(x)", {"x": [1]}, {}, r"ranked\(x\), which cannot be computed"),
+        ("censored(y, status) ~ x", {"x": [1]}, {}, "limit.*likelihood="),
+        ("censored(y, status) ~ x", ip.Rows("censored(y, status)", again=True), {}, "likelihood="),
+        ("censored(y, open) ~ x", {"x": [1]}, {}, "limit.*likelihood="),
         ("weighted(y, w) ~ x", {"x": [1]}, {}, "weighted"),
         ("y ~ x", {"x": [1]}, {"data": DATA}, "its own data frame"),
     ],

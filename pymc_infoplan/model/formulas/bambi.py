@@ -13,22 +13,19 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
-from pytensor.graph import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
 from pymc_infoplan.core.matches import Match
-from pymc_infoplan.core.runs import failure_in
-from pymc_infoplan.errors import ModelError, listed
+from pymc_infoplan.errors import ModelError
 from pymc_infoplan.model.columns.lifting import add_input, widened
+from pymc_infoplan.model.columns.source import SourceTable
 from pymc_infoplan.model.experiment.inputs import Column
+from pymc_infoplan.model.formulas import responses
 from pymc_infoplan.model.formulas.fits import CENTRED, Translation
 from pymc_infoplan.model.formulas.predictors import Predictor, centres_of, label_of
 from pymc_infoplan.model.formulas.terms import Terms, columns_in, nodes_of
-from pymc_infoplan.model.graph.latents import constant_value
 from pymc_infoplan.model.graph.snapshot import copied, forget, rename, replace_in_place
-
-MAX_CATEGORY = 100
-"""The largest number that a category of the response may be."""
+from pymc_infoplan.model.plain import plain_model
 
 
 def is_bambi(model: Any) -> bool:
@@ -51,29 +48,35 @@ def from_bambi(source: Any) -> pm.Model:
                 f"to see where. Bambi says: {error}"
             ) from error
     parts, built = source.conditional_parameters, source.backend.distributional_components
-    model, olds = copied(source.backend.model, [pt.as_tensor(built[x].output) for x in parts])
-    table, [outcome] = _own_rows(source), model.observed_RVs
-    _check_response(source.response_term)
-    limits, translation = _limits(model, source.response_term, table), Translation()
-    terms = _terms(model, table, parts.values(), limits.values())
+    predictors = [pt.as_tensor(built[x].output) for x in parts]
+    model, olds = copied(plain_model(source.backend.model), predictors)
+    table = _own_rows(source)
+    response = source.response_term
+    responses.check_response(response)
+    terms = _terms(model, table, parts.values(), responses.limit_columns(response, table))
     new = {
         old: Predictor(model, terms, source, part, old).checked()
         for part, old in zip(parts.values(), olds, strict=True)
         if any(columns_in(x, table) for *_, x in _components(part))
     }
-    new |= {x: terms.column(name).astype(x.dtype) for x, name in limits.items()}
     replace_in_place(model, new)
+    responses.lift_limits(model, response, terms)
     # As in Bambi's own fits, what has a value for each row is left out.
     by_row = [
         x for x in model.deterministics if "__obs__" in model.named_vars_to_dims.get(x.name, ())
     ]
-    translation.parameters = [label_of(part) for part in parts.values()]
+    translation = Translation(parameters=[label_of(part) for part in parts.values()])
     forget(model, by_row)
     for part in parts.values():
         _uncentre(model, source, part, translation)
     translation.offsets = dict(_offsets(model))
-    _label_categories(model, outcome, source.response_term, translation)
+    responses.label_categories(model, response, table, translation)
     model.translate_fit = translation
+    model.source_table = SourceTable(
+        names=tuple(name for name in source.data if isinstance(name, str)),
+        outcomes=tuple(x for part in response.term.components for x in columns_in(part, table)),
+        refusal=responses.refusal_for(response),
+    )
     return model
 
 
@@ -163,63 +166,3 @@ def _offsets(model: pm.Model) -> Iterator[tuple[str, tuple[str, str]]]:
             factors = ancestors(effect.owner.inputs, blockers=named)
             [spread] = [x for x in factors if x in named and x is not offset]
             yield offset.name, (effect.name, spread.name)
-
-
-def _check_response(response: Any) -> None:
-    if response.is_weighted:
-        raise ModelError(
-            "A weighted() response has no distribution to draw new outcomes from. Leave the "
-            "weights out, and repeat rows or model the noise instead."
-        )
-
-
-def _limits(model: pm.Model, response: Any, table: pd.DataFrame) -> dict[Variable, str]:
-    """Return the constants that give a response its trials or its bounds, with their columns."""
-    [outcome], [component] = model.observed_RVs, response.term.components
-    found: dict[Variable, str] = {}
-    given = component.kind == "proportion" or response.is_truncated
-    for x in ancestors(outcome.owner.inputs, blockers=[*model.free_RVs, *model.deterministics]):
-        if isinstance(x, Constant) and np.shape(x.data) == (len(table),):
-            names = columns_in(component, table)[1:] if given else []
-            found.update((x, name) for name in names if np.array_equal(x.data, table[name]))
-            x.tag.refusal = (
-                f"The response {response.name} has limits or totals that differ between rows and "
-                "follow from what was observed, so a new row has none. Choose among the rows as "
-                f"they are, with ip.Rows({outcome.name!r}, again=True), or give likelihood=."
-            )
-    return found
-
-
-def _label_categories(
-    model: pm.Model, rv: Variable, response: Any, translation: Translation
-) -> None:
-    """Let an outcome be told by its category, and never take a category's number for its code."""
-    levels = response.levels if response.categorical else None
-    if not levels or not isinstance(rv.owner.op, pm.Categorical | pm.Bernoulli):
-        return
-    if isinstance(rv.owner.op, pm.Bernoulli):
-        levels = sorted(levels, key=lambda level: level == response.success)
-        codes = {str(level): int(level == response.success) for level in levels}
-    else:
-        codes = {str(level): code for code, level in enumerate(levels)}
-    if failed := [label for label in codes if failure_in(label) is not None]:
-        raise ModelError(
-            f"{rv.name!r} has the category {listed(failed)}, which tell takes for a run that gave "
-            "nothing. Give the category another name."
-        )
-    numbers = pd.to_numeric(pd.Series(list(codes)), errors="coerce").to_numpy()
-    if np.isnan(numbers).any() or np.array_equal(numbers, list(codes.values())):
-        rv.tag.codes = codes
-        return
-    if isinstance(rv.owner.op, pm.Bernoulli) or not np.isin(numbers, range(MAX_CATEGORY + 1)).all():
-        raise ModelError(
-            f"The categories of {rv.name!r} are the numbers {listed(levels)}, which could be "
-            "mistaken for Bambi's codes when they are told. Name them with words, or number them "
-            "from 0."
-        )
-    # The outcome becomes the number itself, and numbers that are no category get no probability.
-    numbers = translation.outcomes[rv.name] = numbers.astype(int)
-    rv.owner.inputs[-1] = pt.dot(rv.owner.inputs[-1], np.eye(numbers.max() + 1)[numbers])
-    old = model.rvs_to_values[rv]
-    value = model.rvs_to_values[rv] = pt.constant(numbers[constant_value(old)])
-    model.values_to_rvs[value] = model.values_to_rvs.pop(old)

@@ -90,7 +90,8 @@ class Predictor:
 
     def _process(self, term: Any) -> Variable:
         [component] = term.term.components
-        x = pt.stack([self.terms.expression(x, component.env) for x in component.call.args], axis=1)
+        columns = [self.terms.vector(node, component.env) for node in component.call.args]
+        x = pt.stack([column.astype("float64") for column in columns], axis=1)
         scale = term.maximum_distance if term.scale_predictors else 1.0
         weights = self._coefficients(f"{label_of(term)}_weights")
         if term.by_levels is None:

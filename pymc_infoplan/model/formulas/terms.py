@@ -1,26 +1,28 @@
 """The terms of a formula as PyTensor expressions in the columns of its data frame.
 
-Bambi evaluates formulas with the package formulae, which keeps each call as a tree, with the state
-that it took from the data: a mean, or the knots of a spline. This walks those trees.
+What follows from labels alone is looked up in the values that Bambi has for its own rows. Any other
+call is left to formulae, through `calls.Call`.
 """
 
-import functools
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph import Variable
-from scipy import interpolate
+from pytensor.graph.traversal import toposort
 
-from pymc_infoplan.errors import ModelError
+from pymc_infoplan.errors import ActionError, ModelError
 from pymc_infoplan.model.columns.lifting import by_label
-from pymc_infoplan.model.columns.steps import polynomial
+from pymc_infoplan.model.formulas.calls import Argument, Call, Fixed
+from pymc_infoplan.model.graph.latents import constant_value
+from pymc_infoplan.model.graph.snapshot import replace_in_place
 
-COMPARISONS = {"==": pt.eq, "!=": pt.neq}
-RENAMED = {"absolute": "abs", "power": "pow", "true_divide": "true_div", "divide": "true_div"}
-"""NumPy's functions that have another name in PyTensor."""
+CHECKED_ROWS = 16
+"""How many rows of the data frame a call is computed for one at a time."""
 
 
 def nodes_of(node: Any) -> Iterator[Any]:
@@ -36,13 +38,24 @@ def columns_in(node: Any, table: pd.DataFrame) -> list[str]:
     return list(dict.fromkeys(x for x in names if isinstance(x, str) and x in table))
 
 
+def with_calls_computed(model: pm.Model) -> pm.Model:
+    """Replace the calls in a private copy by their values, which a sampler can compile."""
+    nodes = toposort(list(model.named_vars.values()))
+    calls = [node.outputs[0] for node in nodes if isinstance(node.op, Call)]
+    if calls:
+        replace_in_place(model, {x: pt.constant(constant_value(x)) for x in calls})
+    return model
+
+
 class Terms:
     """`inputs` stand for the columns of `table`. Those in `codes` hold codes of labels."""
 
     def __init__(
         self, table: pd.DataFrame, inputs: Mapping[str, Variable], codes: Mapping[str, np.ndarray]
     ) -> None:
-        self.table, self.inputs, self.codes = table, inputs, codes
+        self.table = table
+        self.inputs = inputs
+        self.codes = codes
 
     def column(self, name: str) -> Variable:
         """Return a column of numbers."""
@@ -60,14 +73,19 @@ class Terms:
         return matrix
 
     def _component(self, component: Any) -> Variable:
-        names, values = columns_in(component, self.table), np.asarray(component.value, dtype=float)
-        if names and set(names) <= set(self.codes):
-            found = self.by_labels(names, values)
-        elif hasattr(component, "call"):
-            found = self.expression(component.call, component.env)
-        else:
-            found = self.column(component.name).astype("float64")
-        return found if found.ndim == 2 else pt.atleast_1d(found)[:, None]
+        names = columns_in(component, self.table)
+        if self.are_labels(names):
+            values = np.asarray(component.value, dtype=float).reshape(len(self.table), -1)
+            return self.by_labels(names, values)
+        if not hasattr(component, "call"):
+            return self.column(component.name).astype("float64")[:, None]
+        # An offset only wraps its argument, in an object of formulae's own.
+        node = component.call.args[0] if component.kind == "offset" else component.call
+        return self._computed(node, component.env)
+
+    def are_labels(self, names: Sequence[str]) -> bool:
+        """Return whether there are columns, and all of them hold codes of labels."""
+        return bool(names) and set(names) <= set(self.codes)
 
     def by_labels(self, names: Sequence[str], values: np.ndarray) -> Variable:
         """Return values that are fixed by the labels in some columns."""
@@ -79,55 +97,76 @@ class Terms:
         rows[codes] = np.arange(len(values))
         return pt.constant(values)[pt.constant(rows)[tuple(self.inputs[x] for x in names)]]
 
-    def expression(self, node: Any, env: Any) -> Variable:
-        """Return a part of a call. A statistic of the data keeps the value that it had."""
-        names, value = columns_in(node, self.table), node.eval(self.table, env)
-        if np.isscalar(value):
-            return pt.constant(np.float64(value))  # type: ignore[arg-type]
-        if getattr(node, "callee", None) in ("I", "offset"):
-            return self.expression(node.args[0], env)
-        if names and set(names) <= set(self.codes):
-            return self.by_labels(names, np.asarray(value, dtype=float))
-        if names and not hasattr(node, "args"):
-            return self.column(node.name).astype("float64")
-        if names and hasattr(node, "op"):
-            operands = (self.expression(x, env) for x in node.args)
-            return COMPARISONS.get(node.symbol, node.op)(*operands).astype("float64")
-        if names and node.args and (found := self._call(node, env, value)) is not None:
-            return found
-        raise ModelError(
-            f"The formula has {node}, which cannot be computed for a new row. Add its values to "
-            "the data frame as a column, and use that column in the formula and in the actions."
+    def vector(self, node: Any, env: Any) -> Variable:
+        """Return an argument of a call that has one number for each row."""
+        if not hasattr(node, "args") and columns_in(node, self.table):
+            return self.column(node.name)
+        return self._computed(node, env)[:, 0]
+
+    def _computed(self, node: Any, env: Any) -> Variable:
+        """Return a call, or a part of one, as a matrix (rows, any)."""
+        own = np.asarray(node.eval(self.table, env), dtype=float)
+        if not own.ndim:
+            return pt.constant(own.reshape(1, 1))
+        own = own.reshape(len(self.table), -1)
+        copier = _TreeCopier(self, env)
+        tree = copier.copied(node)
+        arrays = [constant_value(x) for x in copier.inputs]
+        spreads = [float(np.std(x)) or 1.0 for x in arrays]
+        call = Call(str(node), tree, copier.namespace, own.shape[1], spreads)
+        if not (arrays and _is_row_by_row(call, arrays, own)):
+            raise ModelError(
+                f"The formula has {node}, which cannot be computed for a new row on its own. Add "
+                "its values to the data frame as a column, and use that column in the formula and "
+                "in the actions."
+            )
+        return call(*copier.inputs)
+
+
+class _TreeCopier:
+    """Copies a call's tree, with its columns as arguments and without the caller's variables."""
+
+    def __init__(self, terms: Terms, env: Any) -> None:
+        self.terms = terms
+        self.env = env
+        self.inputs: list[Variable] = []
+        self.namespace: dict[str, Any] = {}
+
+    def copied(self, node: Any) -> Any:
+        table = self.terms.table
+        names = columns_in(node, table)
+        value = node.eval(table, self.env)
+        if not names or np.shape(value)[:1] != (len(table),):
+            # A statistic such as np.mean(x) belongs to the model, and new rows must not move it.
+            return Fixed(value)
+        if self.terms.are_labels(names):
+            self.inputs.append(self.terms.by_labels(names, np.arange(len(table))))
+            return Argument(len(self.inputs) - 1, by_row=value)
+        if not hasattr(node, "args"):
+            column = self.terms.inputs[node.name]
+            # Booleans stay as they are, since pandas adds them as "or".
+            self.inputs.append(column if column.dtype == "bool" else column.astype("float64"))
+            return Argument(len(self.inputs) - 1)
+        branch = copy.copy(node)
+        branch.args = [self.copied(x) for x in node.args]
+        if hasattr(node, "callee"):
+            branch.kwargs = {name: self.copied(x) for name, x in node.kwargs.items()}
+            name = node.callee.partition(".")[0]
+            self.namespace[name] = self.env.namespace[name]
+        return branch
+
+
+def _is_row_by_row(call: Call, arrays: Sequence[np.ndarray], own: np.ndarray) -> bool:
+    """Return whether a call gives each row its `own` values, whatever other rows come with it."""
+    count = len(own)
+    spread = np.unique(np.linspace(0, count - 1, CHECKED_ROWS).astype(int))
+    extremes = np.r_[own.argmin(axis=0), own.argmax(axis=0)]
+    subsets = [np.arange(count)[::-1], *np.union1d(spread, extremes)[:, None]]
+    slack = 1e-6 * np.abs(own).max()
+    try:
+        return all(
+            np.allclose(call.compute(*(x[rows] for x in arrays)), own[rows], 1e-6, slack)
+            for rows in subsets
         )
-
-    def _call(self, node: Any, env: Any, value: Any) -> Variable | None:
-        state, kind = node.stateful_transform, type(node.stateful_transform).__name__
-        if kind in ("Center", "Scale"):
-            centred = self.expression(node.args[0], env) - np.float64(state.mean)
-            return centred / np.float64(getattr(state, "std", 1))
-        if kind == "BSpline":
-            return _spline(state, self.expression(node.args[0], env))
-        if kind == "Polynomial":
-            own = np.asarray(node.args[0].eval(self.table, env), dtype=float)
-            powers = np.vander((own - own.mean()) / own.std(), state.degree + 1)
-            weights = np.linalg.lstsq(powers, np.asarray(value, dtype=float))[0]
-            x = self.expression(node.args[0], env)[:, None]
-            return polynomial(weights, own.mean(), own.std(), x)
-        first, *rest = node.callee.split(".")
-        function = functools.reduce(getattr, rest, env.namespace[first])
-        known = isinstance(function, np.ufunc) or function in (np.where, np.clip)
-        name = RENAMED.get(function.__name__, function.__name__) if known else ""
-        if node.kwargs or not hasattr(pt, name):
-            return None
-        return getattr(pt, name)(*(self.expression(x, env) for x in node.args))
-
-
-def _spline(state: Any, x: Variable) -> Variable:
-    """Return a B-spline basis as a polynomial between each two knots, the outer ones continued."""
-    knots, degree = state._knots, state._degree
-    starts = np.unique(knots)[:-1]
-    basis = interpolate.BSpline(knots, np.eye(len(knots) - degree - 1), degree)
-    piece = (x[:, None] >= starts[1:]).sum(axis=1) if len(starts) > 1 else pt.zeros_like(x, "int64")
-    taylor = [basis(starts, nu=k) / np.prod(range(1, k + 1)) for k in range(degree, -1, -1)]
-    weights = [pt.constant(table[:, 1 - state._intercept :])[piece] for table in taylor]
-    return polynomial(weights, pt.constant(starts)[piece][:, None], 1, x[:, None])
+    except ActionError:
+        return False
