@@ -53,7 +53,12 @@ from pymc_infoplan.problem import Problem, Setup
 from pymc_infoplan.sheets.runs import run_columns, sheet_runs
 from pymc_infoplan.storage import loading, saving
 from pymc_infoplan.study import options, pending, to_arviz, undo
-from pymc_infoplan.study.columns import with_columns
+from pymc_infoplan.study.columns import (
+    check_candidates,
+    check_design,
+    with_columns,
+    without_reserved,
+)
 from pymc_infoplan.study.discrepancy import with_bases
 from pymc_infoplan.study.edits import OpenPlans
 from pymc_infoplan.study.evaluation import evaluated
@@ -221,11 +226,13 @@ class Planner:
             state = State.started(spec.wrap(model, idata), settings, size, seed)
             self._study = Study.preview(spec, state)
             actions = function(self)
+        actions = without_reserved(actions, model, setup)
         spec = replace(spec, candidates=options.read_candidates(actions))
         spec = with_bases(with_columns(spec, model), model)
         problem = spec.wrap(model, idata)
         candidates = spec.checked_candidates(problem)
         goal = goal_for(problem, target, candidates)
+        check_candidates(problem.schema, candidates, goal)
         settings.estimator.check(size[0], not goal.all_latents)
         self._study = Study(spec, goal, candidates, State.started(problem, settings, size, seed))
         goal.check(self._state.belief)
@@ -367,6 +374,7 @@ class Planner:
         return self if study is self._study else with_study(self, study)
 
     def _plan(self, design: Design, study: Study) -> Plan:
+        check_design(study.problem.schema, design, study.goal)
         plan = plan_of(design, study)
         self._plans.add(planned_runs(plan))
         return plan

@@ -11,8 +11,8 @@ it understands, and the runs told so far. Shapes below use
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
@@ -20,6 +20,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_infoplan.core.categories import Categories
 from pymc_infoplan.core.discrepancy import Basis, Discrepancy
 from pymc_infoplan.core.jit import Kernels
 from pymc_infoplan.core.levels import Levels
@@ -67,6 +68,9 @@ class Setup:
     """What `Planner.add_levels` has added to the model, call by call."""
     bases: tuple[Basis, ...] = ()
     """The discrepancies to add, as `Problem.bases` found them."""
+    reported_outside: set[str] = field(default_factory=set)
+    """The columns of `data` for which an action outside the table has been warned of. All copies
+    of a setup share it, so that rivals and added levels do not repeat the warning."""
 
     def refuse(self, subject: str, *names: str) -> None:
         """Raise if any of these options was given, since they make no sense for `subject`."""
@@ -157,9 +161,39 @@ class Schema(ABC):
     matched: Sequence[tuple[str, Match]] = ()
     """The columns of a table that were found in the model, with each use."""
 
+    table_columns: Collection[str] = ()
+    """The columns of that table that a saved study must keep."""
+
+    categories: Mapping[str, Categories] = MappingProxyType({})
+    """The outcomes that users tell by label, and that runs hold as codes."""
+
     @abstractmethod
     def check_actions(self, actions: Columns) -> Columns:
         """Validate actions and return them in the form that plans and the history show."""
+
+    def check_new_actions(self, actions: Columns) -> None:
+        """Raise unless it is known what the model makes of valid actions that a user gives now.
+
+        Those of a saved study are not held to this, so that it always opens.
+        """
+        return
+
+    def coded(self, outcome: Mapping[str, Any]) -> dict[str, Any]:
+        """Return outcomes as a user told them, with each category as its code."""
+        return {
+            name: self.categories[name].code(name, value) if name in self.categories else value
+            for name, value in outcome.items()
+        }
+
+    def outcomes_of_columns(self, given: Collection[Any]) -> dict[Any, str]:
+        """Return the outcome, such as ``C(y)``, for which a given column of labels stands in."""
+        lacking = {name: x for name, x in self.categories.items() if name not in given}
+        return {x.column: name for name, x in lacking.items() if x.column is not None}
+
+    @property
+    def outcome_labels(self) -> dict[str, dict[int, str]]:
+        """A label for each code of the outcomes that are `categories`."""
+        return {name: categories.labels for name, categories in self.categories.items()}
 
     @abstractmethod
     def check_outcome(

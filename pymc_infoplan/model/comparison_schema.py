@@ -28,6 +28,8 @@ class ComparisonSchema(Schema):
             for name, member in members.items()
             for column, match in member.matched
         ]
+        self.table_columns = {name for x in members.values() for name in x.table_columns}
+        self.categories = {x: y for m in members.values() for x, y in m.categories.items()}
         if not setup.preview:
             self._check_outcomes(self.check_actions(self.rows() if setup.rows else setup.example))
 
@@ -39,6 +41,16 @@ class ComparisonSchema(Schema):
         for member in self.members.values():
             checked |= member.check_actions(actions)
         return {name: checked[name] for name in actions}
+
+    def check_new_actions(self, actions: Columns) -> None:
+        for member in self.members.values():
+            member.check_new_actions(actions)
+            for name, own in member.categories.items():
+                if own.codes != self.categories[name].codes:
+                    raise ModelError(
+                        f"The models give the categories of {name!r} different codes, {own.codes} "
+                        f"and {self.categories[name].codes}. Write the response alike in each."
+                    )
 
     def _check_outcomes(self, example: Columns) -> None:
         action, kinds = action_at(example, 0), {}

@@ -40,6 +40,7 @@ from pymc_infoplan.model.centring import centring_charts, normal_effects
 from pymc_infoplan.model.discrepancy.basis import is_far
 from pymc_infoplan.model.discrepancy.survey import bases_for
 from pymc_infoplan.model.experiment.effects import ADVICE
+from pymc_infoplan.model.formulas.terms import with_calls_computed
 from pymc_infoplan.model.graph.distributions import is_discrete
 from pymc_infoplan.model.graph.evaluate import ONE_AT_A_TIME, Function
 from pymc_infoplan.model.graph.latents import constant_value
@@ -253,6 +254,7 @@ class ModelProblem(Problem):
         model, sampler = self.quantities.conditioned(history), self.setup.sampler
         if sampler is None and self.parts.added:  # a discrepancy's size makes a funnel
             sampler = functools.partial(pm.sample, target_accept=0.95)
+        model = with_calls_computed(model)
         sampling.refuse_improper(model)
         points = sampling.sampled_points(self.latents, model, sampler, size, rng, progressbar)
         return self._with_all_modes(points, history, rng)

@@ -16,6 +16,7 @@ from pymc_infoplan.model.comparison import Comparison
 from pymc_infoplan.model.experiment.inputs import data_inputs
 from pymc_infoplan.model.formulas.bambi import is_bambi
 from pymc_infoplan.model.graph.snapshot import unpickled
+from pymc_infoplan.model.plain import is_pymc_model
 from pymc_infoplan.model.preparing import snapshot_of, with_data
 from pymc_infoplan.model.problem import ModelProblem
 from pymc_infoplan.model.refitting import WHY, is_refitted
@@ -56,12 +57,12 @@ def compare_models(
         if (
             not isinstance(name, str)
             or "::" in name
-            or not (isinstance(model, pm.Model) or is_bambi(model))
+            or not (is_pymc_model(model) or is_bambi(model))
         ):
             raise OptionError(
                 f"Expected a name without '::' and a pm.Model; got {name!r}: {model!r}."
             )
-        if isinstance(model, pm.Model) and is_refitted(model):
+        if is_pymc_model(model) and is_refitted(model):
             raise ModelError(
                 f"{name!r} is {WHY}. Its evidence would be too rough to compare. Tell the same "
                 "runs to a planner for each model, and use az.compare."

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from pymc_infoplan.core.categories import with_labels
 from pymc_infoplan.core.runs import Run, Runs, as_frame, stack
 from pymc_infoplan.errors import NoActionLeft, OptionError, RunFailed
 from pymc_infoplan.plan import Plan
@@ -183,7 +184,8 @@ class Simulation:
             # Outcomes may depend on each other, as under a Gaussian process or a gene network.
             run = belief.outcome_at(truth.point[None], action, rng)
             belief = replace(belief, history=(*belief.history, run))
-        return [dict(run.outcome) for run in belief.history[-len(actions) :]]
+        labels = belief.problem.schema.outcome_labels
+        return [with_labels(run.outcome, labels) for run in belief.history[-len(actions) :]]
 
     def _errors(
         self, belief: Belief, truth: Truth, rng: np.random.Generator

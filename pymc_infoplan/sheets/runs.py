@@ -92,6 +92,7 @@ def sheet_runs(path: Any, study: Study) -> list[Run]:
 def run_columns(table: pd.DataFrame, study: Study) -> pd.DataFrame:
     """Return the columns of a table that a sheet's reader would use."""
     schema = study.problem.schema
+    table = table.rename(columns=schema.outcomes_of_columns(table.columns))
     needed = [*study.example, *schema.outcome_names]
     found = named_columns(table, [*needed, "run_id", *schema.optional_inputs])
     # Without an outcome, the error should list all the columns.
@@ -127,10 +128,11 @@ class _Reader:
         schema, sheet = self.schema, self.sheet
         numeric = [name for name, x in self.candidates.items() if x.dtype != object]
         labels = {x: schema.labels_of(x) for x in self.layout if x not in numeric}
-        values = Values(sheet, schema.outcome_names, {x: v for x, v in labels.items() if v})
+        labels = {x: v for x, v in labels.items() if v}
+        values = Values(sheet, schema.outcome_names, labels, schema.categories)
         results, rows = sheet.columns_of(*schema.outcome_names), {}
         for number, cells in sheet.rows.items():
-            if not all(numerals.is_missing(cells[x]) for x in results):
+            if not all(values.is_blank(cells[x], sheet.places[x][0]) for x in results):
                 rows[number] = values.row(number)
             if any(folded(str(cells[x])) in numerals.NOT_A_NUMBER for x in results):
                 self._note(number, "has NaN for an outcome, which is taken as not measured")

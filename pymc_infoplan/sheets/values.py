@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
+from pymc_infoplan.core.categories import Categories
 from pymc_infoplan.core.labels import assembled
 from pymc_infoplan.core.runs import failure_in
 from pymc_infoplan.errors import FileError, listed
@@ -25,8 +27,13 @@ class Values:
     """Reads a sheet's cells. `labels` has the inputs that are not numbers, with all they take."""
 
     def __init__(
-        self, sheet: Sheet, outcomes: Sequence[str], labels: Mapping[str, Iterable[Any]]
+        self,
+        sheet: Sheet,
+        outcomes: Sequence[str],
+        labels: Mapping[str, Iterable[Any]],
+        categories: Mapping[str, Categories] = MappingProxyType({}),
     ) -> None:
+        self.categories = categories
         self.sheet, self.outcomes = sheet, outcomes
         self.labels = {name: _Labels(x) for name, x in labels.items()}
         numeric = [x for x, (name, _) in sheet.places.items() if name not in ("run_id", *labels)]
@@ -50,12 +57,28 @@ class Values:
             return run_id_in(cell)
         if name in self.labels:
             return self.labels[name].named_by(cell, self.marks)
+        if name in self.categories and not self.is_blank(cell, name):
+            return self._category(cell, name)
         if numerals.is_missing(cell) or (name in self.outcomes and failure_in(cell) is not None):
             return None
         value = (numerals.reading if name in self.outcomes else numerals.number)(cell, self.marks)
         if isinstance(value, Decimal) and not math.isfinite(value):
             raise ValueError(f"{cell!r} is too large; expected a finite number.")
         return value
+
+    def is_blank(self, cell: Cell, name: str) -> bool:
+        """Tell whether an outcome's cell has no value. A category may be called "pending"."""
+        is_label = name in self.categories and self.categories[name].named_by(str(cell))
+        return numerals.is_missing(cell) and not is_label
+
+    def _category(self, cell: Cell, name: str) -> Decimal | None:
+        """Return a category's code. A bare number is no text, so it may be a label or a code."""
+        told: Any = str(cell).strip()
+        if told[0] != "'" and not told.isalpha():
+            with suppress(ValueError):
+                told = float(numerals.number(cell, self.marks))
+        code = self.categories[name].code(name, told)
+        return None if failure_in(code) is not None else Decimal(code)
 
 
 def run_id_in(cell: Cell) -> str | None:

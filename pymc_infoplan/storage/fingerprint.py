@@ -24,6 +24,9 @@ _MEASURES = {
     "history": "the likelihood of the told runs",
 }
 
+RUN_LIKELIHOODS = _MEASURES["probes"], _MEASURES["history"]
+"""The respects in which a model can differ although its priors and its own data are the same."""
+
 
 def probe_points(state: State) -> np.ndarray:
     """Return a few particles of the posterior from each stratum, and as many first ones."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from pymc_infoplan.core.rows import check_single_use
 from pymc_infoplan.design.constraints import Constraints
-from pymc_infoplan.errors import InfoplanError, ModelError, OptionError, listed
+from pymc_infoplan.errors import InfoplanError, ModelError, OptionError, listed, warn
 from pymc_infoplan.goals.aim import goal_for
 from pymc_infoplan.posterior import checks
 from pymc_infoplan.posterior.belief import Belief, Settings
@@ -16,7 +16,7 @@ from pymc_infoplan.problem import Problem, Setup
 from pymc_infoplan.smc.particles import Particles
 from pymc_infoplan.storage import netcdf, values
 from pymc_infoplan.storage.discrepancy import decode_discrepancy
-from pymc_infoplan.storage.fingerprint import canonical, difference
+from pymc_infoplan.storage.fingerprint import RUN_LIKELIHOODS, canonical, difference
 from pymc_infoplan.storage.netcdf import Arrays
 from pymc_infoplan.storage.targets import decode_target
 from pymc_infoplan.storage.values import decode_column, decode_estimator, decode_runs
@@ -69,10 +69,13 @@ def resumed(
         ) from error
     settings.estimator.check(saved["chains"], not goal.all_latents)
     probes = None
+    respect = None if rebuild else difference(record, arrays["probe_points"], problem)
     if rebuild:
         size = saved["chains"], arrays["first_points"].shape[1]
         state = _rebuilt(record, State.started(problem, settings, size, record["seed"]), spec)
-    elif respect := difference(record, arrays["probe_points"], problem):
+    elif _has_mended_terms(spec, problem, respect):
+        state = _retold(_restored(record, arrays, problem, settings), name)
+    elif respect:
         raise ModelError(
             f"The model differs from the one saved in {name}, in {respect}. Give the model as it "
             "was, or pass rebuild=True to fit the saved runs to this one."
@@ -81,6 +84,24 @@ def resumed(
         probes = None if "actions" in given else decode_runs(record["probes"], problem.schema)
         state = _restored(record, arrays, problem, settings)
     return Study(spec, goal, candidates, state, probes), saved["autosave"]
+
+
+def _has_mended_terms(spec: Specification, problem: Problem, respect: str | None) -> bool:
+    """Return whether a Bambi model is the saved one, but the file has other terms for new rows.
+
+    The releases that wrote format 2 computed those themselves, and some of them wrongly.
+    """
+    is_bambi = bool(problem.schema.matched) and spec.setup.data is None
+    return is_bambi and spec.setup.likelihood is None and respect in RUN_LIKELIHOODS
+
+
+def _retold(state: State, name: str) -> State:
+    warn(
+        f"{name} was saved with other values of a formula's terms for new rows than Bambi gives. "
+        "Its runs are told again with Bambi's, so the posterior may change."
+    )
+    told = undo.batches(state.belief.history, state.steps)
+    return undo.replayed(undo.rewound(state, state.origin, 0, 0), told)
 
 
 def _check_given(record: Record, given: Mapping[str, Any], rebuild: bool) -> None:

@@ -56,7 +56,7 @@ def encoded(study: Study, autosave: bool, whole: bool) -> bytes:
     if study.spec.setup.levels:
         record["levels"] = values.encode_levels(study.spec.setup.levels)
     if (table := study.spec.setup.data) is not None:
-        used = {name for name, _ in belief.problem.schema.matched}
+        used = belief.problem.schema.table_columns
         if names := [name for name in table if name in used]:
             record["data"] = values.encode_data(table[names], arrays)
     if (spec := study.spec).horizon > 1 or spec.ordered is not None or spec.carries:

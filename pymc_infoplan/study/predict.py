@@ -34,6 +34,7 @@ def predictions(study: Study, actions: Any, outcome: Any, noise: Any) -> xr.Data
         raise ActionError("predict needs a table of actions, not a Box. Use ip.grid.")
     problem.check_predicts("predict")
     columns = checked_inputs(problem, table, outcome, "predict")
+    problem.schema.check_new_actions(columns)
     problem.check_reach(columns)
     name = only_outcome(problem, columns, "predict")
     shape, rng = (

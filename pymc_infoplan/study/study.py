@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pymc_infoplan.core.categories import LABELS_OF_CODES
 from pymc_infoplan.core.rows import Rows, check_single_use
 from pymc_infoplan.core.runs import Columns, Run, Runs, action_at, history_table, stack, take
 from pymc_infoplan.design.ahead import planning
@@ -33,6 +34,7 @@ from pymc_infoplan.goals.goal import Goal
 from pymc_infoplan.posterior.belief import Belief
 from pymc_infoplan.problem import Problem
 from pymc_infoplan.study import course, options, retracing
+from pymc_infoplan.study.columns import check_candidates
 from pymc_infoplan.study.offer import Offer, carries_of, holding, in_state, with_carries
 from pymc_infoplan.study.options import Specification
 from pymc_infoplan.study.state import Purpose, State
@@ -151,6 +153,7 @@ class Study:
         state, candidates = self.state, self.candidates(planner, actions)
         now = course.carried_in(state, carries := carries_of(candidates), carried)
         candidates = holding(candidates, now, self.problem.schema)
+        check_candidates(self.problem.schema, candidates, self.goal)
         if now and isinstance(candidates, Table):
             now = action_at({name: candidates.columns[name] for name in now}, 0)
         failures = Failures()
@@ -268,7 +271,10 @@ class Study:
         if self.is_preview:
             return _BeforeAnyAction(columns=["run_id"])
         outcomes = self.problem.schema.outcome_names if with_outcomes else ()
-        return history_table(runs, list(self.example), outcomes)
+        table = history_table(runs, list(self.example), outcomes)
+        if outcomes and (labels := self.problem.schema.outcome_labels):
+            table.attrs[LABELS_OF_CODES] = labels
+        return table
 
 
 class _BeforeAnyAction(pd.DataFrame):

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
+from pymc_infoplan.core.categories import LABELS_OF_CODES, with_labels
 from pymc_infoplan.core.labels import axes_of, check_order, frame_columns, is_default, is_reordering
 from pymc_infoplan.core.runs import (
     MEASURE,
@@ -133,7 +134,9 @@ def checked_action(schema: Schema, action: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in action.items():
         check_order(f"The action {name!r}", axes_of(value), schema.coords, ActionError)
     columns = {name: column_of(name, value)[None] for name, value in action.items()}
-    return action_at(schema.check_actions(columns), 0)
+    checked = schema.check_actions(columns)
+    schema.check_new_actions(checked)
+    return action_at(checked, 0)
 
 
 def checked_run(schema: Schema, action: Mapping[str, Any], outcome: Any, run_id: Any) -> Run:
@@ -149,6 +152,8 @@ def checked_run(schema: Schema, action: Mapping[str, Any], outcome: Any, run_id:
                 f"got {outcome!r}."
             )
         outcome = {names[0]: outcome}
+    names_of = schema.outcomes_of_columns(outcome)
+    outcome = {names_of.get(name, name): value for name, value in outcome.items()}
     unknown = [name for name in outcome if name not in schema.outcome_names]
     if unknown:
         raise OutcomeError(f"There is no outcome {listed(unknown)}; expected {listed(names)}.")
@@ -163,6 +168,7 @@ def checked_run(schema: Schema, action: Mapping[str, Any], outcome: Any, run_id:
     if run_id is not None and not str(run_id).strip():
         raise OptionError("run_id is empty; expected text that names the run.")
     name = "" if run_id is None else str(run_id)
+    values = schema.coded(values)
     reasons = {x: reason for x in values if (reason := failure_in(values[x])) is not None}
     if len(reasons) == len(values):
         return FailedRun(name, checked, {}, np.nan, max(reasons.values()))
@@ -178,14 +184,16 @@ def _from_table(schema: Schema, table: pd.DataFrame) -> list[Run]:
         raise OutcomeError(
             f"The table has no column for {listed(schema.outcome_names)}; it has {listed(columns)}."
         )
-    for name in set(columns) & set(schema.outcome_names):
+    for name in set(columns) & set(schema.outcome_names) - set(schema.categories):
         if any(failure_in(cell) is not None for cell in columns[name]):
             # One such word makes pandas read all the column's numbers as text.
             numbers = pd.to_numeric(cells := columns[name].astype(object), errors="coerce")
             columns[name] = cells.mask(numbers.notna(), numbers)
+    labels = table.attrs.get(LABELS_OF_CODES, {}) if schema.categories else {}
     runs = []
     for label, values in zip(table.index, records_of(columns), strict=True):
         outcome = _without_blanks({x: values.pop(x) for x in schema.outcome_names if x in values})
+        outcome = with_labels(outcome, labels)
         optional = _without_blanks({x: values.pop(x) for x in ("run_id", MEASURE) if x in values})
         run_id, source = optional.pop("run_id", None), f"Row {label!r} of the table"
         try:
