@@ -72,25 +72,36 @@ def sequences():
         model, box, _ = ahead_problems.PROBLEMS[name][0]()
         planner = ip.Planner(model, box, horizon=16, random_seed=0, **QUIET)
         yield name, lambda planner=planner: foreseen(planner)
-    with pm.Model() as decay:
-        level = pm.Normal("b", shape=4) @ pm.math.cos(np.arange(4)[:, None] * pm.Data("t", EMPTY))
-        pm.Normal("y", level, 0.1, observed=EMPTY)
-    times = ip.Planner(decay, ip.Box(t=(0, 4)), ordered="t", horizon=4, random_seed=0, **QUIET)
+    with pm.Model() as waves:
+        t = pm.Data("t", EMPTY)
+        terms = pm.math.sin(np.arange(1, 7)[:, None] * t) * pm.math.exp(-t)
+        pm.Normal("y", pm.Normal("b", shape=6) @ terms, 0.1, observed=EMPTY)
+    times = ip.Planner(waves, ip.Box(t=(0, 12)), ordered="t", horizon=6, random_seed=0, **QUIET)
     yield "rising times", lambda: foreseen(times)
+
+    with pm.Model() as wells:
+        centres = np.random.default_rng(0).uniform(0.15, 0.85, (5, 3))
+        squares = ((pm.Data("x", np.zeros((0, 3)))[:, None] - centres) ** 2).sum(axis=2)
+        pm.Normal("y", pm.math.exp(-squares / 0.02) @ pm.Normal("b", shape=5), 0.3, observed=EMPTY)
+
+    def near(candidates, planner):
+        here = [np.full(3, 0.5), *planner.pending["x"]][-1]
+        return np.linalg.norm(np.stack(candidates["x"]) - here, axis=1) < 0.6
+
+    cube = ip.Box(x=(np.zeros(3), np.ones(3)))
+    walk = ip.Planner(wells, cube, allowed=near, horizon=3, random_seed=0, **QUIET)
+    yield "a walk in a cube", lambda: foreseen(walk)
 
 
 # What stands in for each heuristic while it is switched off.
 OFF = {
     boxes: {
-        "search.climb.Climb._newton": lambda self, x: np.zeros((0, len(x))),
         "search.climb.Climb._exchange": unchanged,
         "search.climb.Climb._transfers": lambda self: [],
-        "search.ranges._centre_and_blends": lambda box, sample, rng: sample[:1],
     },
     batches: {
         "search.exchange.Draft.restarted": unchanged,
         "search.exchange.Draft.started": lambda self: self.filled(),
-        "search.pools.BoxDraft._climb": unchanged,
         "search.pools.BoxDraft.move_shared": unchanged,
     },
     sequences: {

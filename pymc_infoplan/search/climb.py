@@ -1,9 +1,9 @@
 """Climb from a point of a Box to a local maximum of the log utility, within the constraints.
 
-Each iteration scores a ladder of steps along the projected gradient, and along the L-BFGS direction
-on the face where the point lies (Nocedal 1980), and takes the best. The gradient is the scores'
-own, if they have one. Otherwise it comes from differences, first over a wide stencil, which sees
-past the noise in simulated scores, and then over narrower ones (implicit filtering; Kelley 2011).
+Each iteration scores a ladder of steps along the projected gradient, and takes the best. The
+gradient is the scores' own, if they have one. Otherwise it comes from differences, first over a
+wide stencil, which sees past the noise in simulated scores, and then over narrower ones (implicit
+filtering; Kelley 2011).
 
 When steps gain no more, exchanges of single coordinates are tried (Meyer and Nachtsheim 1995).
 They change the discrete choices, and leave a corner for a better one.
@@ -25,7 +25,6 @@ MAX_ITERATIONS = 200
 STENCILS = (1 / 4, 1 / 32, 1 / 256, 1 / 2048)
 LADDER = np.array([1, 1 / 16, 1 / 4, 4, 32])
 """Multiples of the last good step. The rule's planes are learnt on the first."""
-MEMORY = 12
 GRADIENT_FROM = 7
 """With fewer continuous dimensions, differences cost less than building the gradient's graph."""
 MAX_EXCHANGES = 48
@@ -99,8 +98,6 @@ class Climb:
         self.box, self.free, self.rng = boundary.box, boundary.free, rng
         self.point, self.value = start, float(objective(start[None])[0])
         self.reach = 0.25
-        self.path: list[tuple[np.ndarray, np.ndarray]] = []
-        """The last few points, each with its gradient."""
         boundary.forget(np.concatenate([start[None], boundary.sample]))
 
     def run(self) -> Summit:
@@ -113,7 +110,6 @@ class Climb:
             stuck = gains[-1] <= 0 or (len(gains) == 3 and gains.sum() < NEGLIGIBLE / 4)
             if not stuck:
                 continue
-            self.path = []
             if self.free.any() and level + 1 < len(STENCILS):
                 level += 1
                 self.reach = min(self.reach, 4 * STENCILS[level])
@@ -147,11 +143,10 @@ class Climb:
             slope = slope / np.exp(value + self.objective.log_cost(point[None])[0])
         if not slope.any():
             return
-        self.path = [*self.path[-MEMORY:], (point, slope)]
         slope = slope / np.abs(slope).max()
         tangent = (self.boundary.nearest(point + 1e-3 * slope[None])[0] - point) / 1e-3
         steps = self.reach * LADDER[:, None] * slope / max(np.abs(tangent).max(), 1e-2)
-        ends = self.boundary.steps(point, point + np.concatenate([steps, self._newton(tangent)]))
+        ends = self.boundary.steps(point, point + steps)
         ends = np.unique(ends[np.abs(ends - point).max(axis=1) > 1e-9], axis=0)
         values = self.objective(ends)
         if len(ends) and values.max() > value:
@@ -173,31 +168,6 @@ class Climb:
     def _fitted(self, moves: np.ndarray, changes: np.ndarray) -> np.ndarray:
         """Return the gradient that best explains the changes."""
         return np.asarray(np.linalg.lstsq(moves * self.free, changes, rcond=1e-7)[0] * self.free)
-
-    def _newton(self, tangent: np.ndarray) -> np.ndarray:
-        """Return a few steps along the L-BFGS direction, on the face that `tangent` follows."""
-        points, slopes = map(np.array, zip(*self.path, strict=True))
-        ahead, boundary = points[-1] + 1e-3 * tangent, self.boundary
-        moving = self.free & (ahead > 1e-8) & (ahead < 1 - 1e-8)
-        touched = boundary.normals[boundary.normals @ ahead > boundary.limits - 1e-6]
-        held = np.concatenate([self.box.sums, touched]) * moving
-        onto_face = np.diag(moving) - np.linalg.pinv(held, rcond=1e-6) @ held
-        steps, bends = np.diff(points, axis=0) @ onto_face, -np.diff(slopes, axis=0) @ onto_face
-        lengths = np.linalg.norm(steps, axis=1) * np.linalg.norm(bends, axis=1)
-        concave = np.sum(steps * bends, axis=1) > 1e-6 * lengths + 1e-20
-        pairs = list(zip(steps[concave], bends[concave], strict=True))
-        if not pairs:
-            return np.zeros((0, len(ahead)))
-        direction, amounts = slopes[-1] @ onto_face, []
-        for step, bend in reversed(pairs):
-            amounts.append(step @ direction / (step @ bend))
-            direction = direction - amounts[-1] * bend
-        step, bend = pairs[-1]
-        direction = direction * (step @ bend) / (bend @ bend)
-        for (step, bend), amount in zip(pairs, reversed(amounts), strict=True):
-            direction = direction + step * (amount - bend @ direction / (step @ bend))
-        direction = direction / max(np.abs(direction).max(), 1)
-        return np.asarray(np.array([[0.3], [1], [3]]) * direction)
 
     def _exchange(self) -> None:
         """Try other values of each coordinate, and then the gainful ones together."""

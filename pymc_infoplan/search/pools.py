@@ -14,14 +14,11 @@ import pandas as pd
 
 from pymc_infoplan.core.progress import Advance
 from pymc_infoplan.core.runs import action_at, take
-from pymc_infoplan.design.boundary import Boundary
 from pymc_infoplan.design.box import Ranges
 from pymc_infoplan.design.quotas import levels_of
 from pymc_infoplan.design.rules import Menu, Pick, Picks, Rules, dead_end
 from pymc_infoplan.errors import NoActionLeft
-from pymc_infoplan.search.climb import Climb, LogUtility
 from pymc_infoplan.search.exchange import Draft, any_of
-from pymc_infoplan.search.ranges import CLIMB_FROM
 from pymc_infoplan.valuation.valuer import ExchangeValuer
 
 BOX_POOL = 256
@@ -154,7 +151,7 @@ class BoxDraft:
         self.search, self.box, self.rules, self.rng = search, box, search.rules, search.rng
         self.count = min(BOX_POOL, search.start.capacity)
         region = self.rules.region(box, ())
-        self.unit = self.sample = region.sample(max(self.count, 2 * self.rules.size), self.rng)
+        self.unit = region.sample(max(self.count, 2 * self.rules.size), self.rng)
         picks: Picks = search._explored(Menu(region.table(self.unit), self.rules), explored)
         corners = np.round(self.rng.random((self.count // 4, box.dimensions)))
         self.draft = self._pooled(picks, np.concatenate([self.unit, corners, landmarks])).started()
@@ -192,11 +189,9 @@ class BoxDraft:
 
     def refine(self, share: float) -> None:
         """Exchange with points near the runs, until that gains no more."""
-        values, climbs = [self.draft.value], np.count_nonzero(self.box.widths) >= CLIMB_FROM
+        values = [self.draft.value]
         while not self.search.settled(values):
             self.draft = self._pooled(self.draft.picks, self._near()).improved(1)
-            if climbs and len(values) <= 3 and not self.search.start.is_noisy:
-                self._climb()
             values.append(self.draft.value)
             self.search.advance(share / 2 ** (len(values) / 4) / 5)
 
@@ -212,29 +207,10 @@ class BoxDraft:
         points = np.where(anew, rng.uniform(-0.3, 1.3, points.shape), points + moving * steps)
         return np.concatenate([points, box.spread(rng.random((count // 16, box.dimensions)))])
 
-    def _climb(self) -> None:
-        """Move each run uphill, given the others. In many dimensions random steps seldom gain."""
-        for _ in self.draft.picks:
-            draft = self.draft
-            if (pick := next((x for x in draft.picks if not x.explored), None)) is None:
-                return
-            others = [x for x in draft.picks if x is not pick]
-            region = self.rules.region(self.box, others)
-            start, sample = self.unit[pick.index], self.sample[region.allows(self.sample)]
-            if not (region.allows(start[None])[0] and len(sample)):
-                return
-            rest = draft.pool.removed(draft.menu.place(pick)).valuer
-            highest = max(x.cost for x in draft.picks)
-            utility = LogUtility(rest, rest.objective, region, highest, rough=False)
-            summit = Climb(utility, Boundary(region, sample), start, self.rng).run()
-            if not self._try(self.box, others, summit.point[None]):
-                return
-
-    def _try(self, box: Ranges, kept: Picks, new: np.ndarray) -> bool:
-        """Take some picks and `new` points of a Box as the design, if allowed and no worse."""
-        unit, menu, picks = self._menu(box, kept, new)
-        codes = levels_of(box.at(np.concatenate([unit, new])), box.names)[len(unit) :]
-        if (ordered := menu.in_order([*picks, *(menu.pick(i, 1) for i in codes)])) is None:
+    def _try(self, box: Ranges) -> bool:
+        """Move the design into a Box with other shared values, if it is allowed and no worse."""
+        unit, menu, picks = self._menu(box, self.draft.picks, self.unit[:0])
+        if (ordered := menu.in_order(picks)) is None:
             return False
         draft = Draft.of(self.search.start, menu, ordered)
         if better := draft.value >= (1 - 1e-9) * self.draft.value:
@@ -250,5 +226,5 @@ class BoxDraft:
         for scale in np.geomspace(0.3, 0.003, count):
             trial = whole.nearest(point + scale * self.rng.standard_normal((1, len(point))))
             moved = {name: whole.at(trial)[name][0] for name in names}
-            if self._try(whole.fixed({**values, **moved}), self.draft.picks, self.unit[:0]):
+            if self._try(whole.fixed({**values, **moved})):
                 point = trial[0]

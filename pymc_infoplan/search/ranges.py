@@ -6,7 +6,6 @@ climbs from several points, until two climbs agree. All scores of one search sha
 numbers, so differences between candidates are more precise than the scores themselves.
 """
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +17,6 @@ from scipy.stats import qmc
 from pymc_infoplan.core.progress import progress
 from pymc_infoplan.core.runs import take
 from pymc_infoplan.design.boundary import Boundary
-from pymc_infoplan.design.box import Ranges
 from pymc_infoplan.design.region import Region
 from pymc_infoplan.eig.estimate import Estimate, concatenate
 from pymc_infoplan.errors import warn
@@ -132,7 +130,6 @@ class BoxSearch:
 
     def _climb(self, sample: np.ndarray, progressbar: bool) -> list[int]:
         """Climb on rough scores, and then on full ones. Return the places of the last summits."""
-        self._add(_centre_and_blends(self.box, sample, self.rng))
         rough = LogUtility(self.valuer, self.objective, self.region, self.costs.max(), rough=True)
         boundary, tried = Boundary(self.region, sample), self.unit[np.argsort(-self.utility)]
         summits: list[Summit] = []
@@ -194,19 +191,6 @@ class BoxSearch:
         known = estimate.take(rivals), costs, rivals, costs.max()
         p_best = partial(chances_among, self.objective.p_best, *known)
         return Choice(table, estimate, costs, utility, p_best, best, self.valuer.method)
-
-
-def _centre_and_blends(box: Ranges, sample: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return the centre, and blends of one or two parts: points that a sample is far from."""
-    points = [np.where(box.widths > 0, sample.mean(axis=0), sample[0])]
-    for name in box.blends:
-        axes = range(box.dimensions)[box.axes[name]]
-        pairs = rng.permutation(list(itertools.combinations(axes, 2)))[:256]
-        for i, parts in enumerate([*([axis] for axis in axes), *pairs]):
-            points.append(sample[i % len(sample)].copy())
-            points[-1][axes] = 0
-            points[-1][parts] = 2
-    return np.array(points)
 
 
 def _far_apart(points: np.ndarray) -> list[np.ndarray]:
