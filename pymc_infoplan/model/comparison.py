@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from pymc_infoplan.core.levels import Levels
 from pymc_infoplan.core.runs import Columns, Runs
@@ -17,27 +18,58 @@ from pymc_infoplan.eig.predictive import Predictive
 from pymc_infoplan.errors import ModelError
 from pymc_infoplan.model.comparison_quantities import ComparisonQuantities
 from pymc_infoplan.model.comparison_schema import ComparisonSchema
+from pymc_infoplan.model.own_data import check_comparable, has_data
+from pymc_infoplan.model.own_evidence import own_log_evidence
 from pymc_infoplan.model.problem import ModelProblem
 from pymc_infoplan.problem import Extend, Problem, Setup, Space
-from pymc_infoplan.smc.particles import Size
+from pymc_infoplan.smc.particles import Particles, Size
 
 
 class Comparison(Problem):
-    """Each model keeps its own particles in every chain, however improbable it becomes."""
+    """Each model keeps its own particles in every chain, however improbable it becomes.
+
+    `prior` holds the models' probabilities after their own data. If it is None, they are equal
+    before those data, and `start` finds the evidence that the data give.
+    """
 
     kernels = ModelProblem.kernels
 
-    def __init__(self, members: dict[str, ModelProblem], prior: np.ndarray, setup: Setup) -> None:
-        self.members, self.strata = members, np.log(prior)
-        self._arguments = members, prior, replace(setup, idata=None)
+    def __init__(
+        self,
+        members: dict[str, ModelProblem],
+        prior: np.ndarray | None,
+        setup: Setup,
+        own_evidence: np.ndarray | None = None,
+    ) -> None:
+        self.members = members
+        self.own_evidence = own_evidence
+        self._prior = prior
+        self._setup = replace(setup, idata=None)
         ends = np.cumsum([1, *(len(x.latents.initial) for x in members.values())]).tolist()
         self.blocks, self.width = list(map(slice, ends, ends[1:])), ends[-1]
         self.memoryless = all(member.memoryless for member in members.values())
-        self.schema = ComparisonSchema({name: x.schema for name, x in members.items()}, setup)
+        schemas = {name: member.schema for name, member in members.items()}
+        self.schema: ComparisonSchema = ComparisonSchema(schemas, setup)
         self.quantities = ComparisonQuantities(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Comparison, self._arguments
+        return Comparison, (self.members, self._prior, self._setup, self.own_evidence)
+
+    @property
+    def strata(self) -> np.ndarray:
+        if self._prior is not None:
+            return np.log(self._prior)
+        if self.own_evidence is None:
+            return np.full(len(self.members), np.log(1 / len(self.members)))
+        return np.asarray(special.log_softmax(special.logsumexp(self.own_evidence, axis=0)))
+
+    def first_particles(self, points: np.ndarray) -> Particles:
+        particles = super().first_particles(points)
+        if self.own_evidence is None:
+            return particles
+        # Each chain starts with its own error, so that standard errors include this estimate's.
+        errors = special.log_softmax(self.own_evidence, axis=0) + np.log(particles.chains)
+        return replace(particles, log_evidence=errors.ravel())
 
     @property
     def tuning(self) -> tuple[int, ...]:
@@ -55,8 +87,8 @@ class Comparison(Problem):
                 members[name], extends[old] = old.with_levels(levels, history)
             except ModelError as error:
                 raise ModelError(f"In the model {name!r}: {error}") from error
-        _, prior, setup = self._arguments
-        problem = Comparison(members, prior, replace(setup, levels=(*setup.levels, levels)))
+        setup = replace(self._setup, levels=(*self._setup.levels, levels))
+        problem = Comparison(members, self._prior, setup, self.own_evidence)
         blocks = dict(zip(self.members.values(), problem.blocks, strict=True))
 
         def extend(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -84,7 +116,13 @@ class Comparison(Problem):
         return points.reshape(-1, draws, self.width)
 
     def start(self, size: Size, rng: np.random.Generator, progressbar: bool) -> np.ndarray:
-        return self._joined([x.start(size, rng, progressbar) for x in self.members.values()])
+        counts_data = self._prior is None and not self._setup.preview and has_data(self.members)
+        if counts_data:
+            check_comparable(self.members)
+        points = [member.start(size, rng, progressbar) for member in self.members.values()]
+        if counts_data:
+            self.own_evidence = own_log_evidence(self.members, points, rng)
+        return self._joined(points)
 
     def draw(
         self, history: Runs, size: Size, rng: np.random.Generator, progressbar: bool
@@ -132,6 +170,7 @@ class Comparison(Problem):
     def predict(
         self, points: np.ndarray, history: Runs, actions: Columns, whole: bool = False
     ) -> Predictive:
+        self.schema.check_measured(actions)
         return Mixture(
             [
                 (rows, member.predict(points[rows, block], history, actions, whole))

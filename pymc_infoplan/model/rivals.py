@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -36,7 +37,9 @@ def compare_models(
     models
         Two or more PyMC or Bambi models, by name.
     prior
-        Their probabilities *after* each model's own data, by name or in order. Default: equal.
+        Their probabilities *after* each model's own data, by name or in order. By default they are
+        equally probable *before* those data, which then count as told runs do. That needs models
+        that observe the same data, and have proper priors and no Potentials.
 
     Returns
     -------
@@ -66,20 +69,24 @@ def compare_models(
                 f"{name!r} is {WHY}. Its evidence would be too rough to compare. Tell the same "
                 "runs to a planner for each model, and use az.compare."
             )
-    prior = in_order(prior, pd.Index(list(models)), "prior")
+    masses = None if prior is None else _read_prior(prior, list(models))
+    return ModelComparison({name: snapshot_of(x) for name, x in models.items()}, masses)
+
+
+def _read_prior(prior: Any, names: list[str]) -> np.ndarray:
+    """Return the models' probabilities, in the order of their names."""
+    prior = in_order(prior, pd.Index(names), "prior")
     if isinstance(prior, Mapping):
-        if set(prior) != set(models):
-            raise OptionError(f"prior names {listed(prior)}; expected {listed(models)}.")
-        prior = [prior[name] for name in models]
-    masses = np.full(len(models), 1 / len(models)) if prior is None else np.asarray(prior)
-    valid = masses.shape == (len(models),) and masses.dtype.kind in "iuf" and (masses > 0).all()
+        if set(prior) != set(names):
+            raise OptionError(f"prior names {listed(prior)}; expected {listed(names)}.")
+        prior = [prior[name] for name in names]
+    masses = np.asarray(prior)
+    valid = masses.shape == (len(names),) and masses.dtype.kind in "iuf" and (masses > 0).all()
     if not valid or abs(masses.sum() - 1) > 0.02:
         raise OptionError(
-            f"prior must be {len(models)} positive probabilities that sum to 1; got {prior!r}."
+            f"prior must be {len(names)} positive probabilities that sum to 1; got {prior!r}."
         )
-    return ModelComparison(
-        {name: snapshot_of(x) for name, x in models.items()}, masses / masses.sum()
-    )
+    return np.asarray(masses / masses.sum())
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -87,7 +94,7 @@ class ModelComparison(ProblemSource):
     """Rival models, as `compare_models` returns them. Pass it to `Planner` as the model."""
 
     _models: Mapping[str, bytes]
-    _prior: np.ndarray
+    _prior: np.ndarray | None
 
     def __repr__(self) -> str:
         return f"compare_models({listed(self._models)})"

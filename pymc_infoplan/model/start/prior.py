@@ -177,7 +177,7 @@ class Prior:
 
     @once
     def follows_density(self) -> bool:
-        """Whether `points` can be drawn, and follow the density of a model with no data."""
+        """Whether `points` can be drawn, and follow the density of the model without its data."""
         latents, model, rng = self.latents, self.latents.model, np.random.default_rng(0)
         unverified = [rv for rv in model.free_RVs if not is_standard(rv)]
         count = np.clip(400_000 // len(latents.initial), 1000, 8000) if unverified else 1000
@@ -189,7 +189,9 @@ class Prior:
         precise = points[(np.abs(points) < reach).all(axis=1)]
         # A step inwards tells a draw that has rounded to the edge of the support from one outside.
         inner = precise + 1e-12 * (np.median(points, axis=0) - precise) * ~discrete
-        if len(inner) and np.sum(~np.isfinite(latents.log_density(inner)[0])) > count / 500:
+        has_data = model.observed_RVs or model.potentials
+        log_prior = latents.function([model.varlogp]) if has_data else latents.log_density
+        if len(inner) and np.sum(~np.isfinite(log_prior(inner)[0])) > count / 500:
             return False
         if not unverified:
             return True
