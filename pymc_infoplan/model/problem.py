@@ -47,6 +47,7 @@ from pymc_infoplan.model.graph.rewriting import depends
 from pymc_infoplan.model.graph.snapshot import unpickled
 from pymc_infoplan.model.graph.tape import Term
 from pymc_infoplan.model.levels.drawing import Extension
+from pymc_infoplan.model.levels.resizing import resized
 from pymc_infoplan.model.likelihood import reference
 from pymc_infoplan.model.likelihood.base import evenly_spaced
 from pymc_infoplan.model.likelihood.dependent import DependentRows
@@ -77,9 +78,17 @@ class ModelProblem(Problem):
 
     kernels: tuple[Kernels, ...] = (Kernels.MOVES,)
 
-    def __init__(self, pickled: bytes, setup: Setup, checked: bool = False) -> None:
-        self._pickled, self.setup = pickled, setup
+    def __init__(
+        self, pickled: bytes, setup: Setup, checked: bool = False, additions: int = 0
+    ) -> None:
+        """Wrap a pickled model, which already has the first `additions` of the setup's levels.
+
+        With `checked`, its densities are not compared with PyMC's again.
+        """
+        self.setup = setup
         try:
+            inputs = setup.example.keys() - set(setup.ignored) if setup.likelihood is None else ()
+            self._pickled = resized(pickled, setup.levels[additions:], inputs)
             self._wrap(checked)
         except NoRoute as error:
             routes = other_routes(setup, has_table(unpickled(pickled), setup))
@@ -134,7 +143,8 @@ class ModelProblem(Problem):
 
     def with_levels(self, levels: Levels, history: Runs) -> tuple["ModelProblem", Extend]:
         setup = dataclasses.replace(self.setup, idata=None, levels=(*self.setup.levels, levels))
-        problem = ModelProblem(self._pickled, setup)
+        # `Extension` compares the new densities with the present ones, which were checked.
+        problem = ModelProblem(self._pickled, setup, checked=True, additions=len(self.setup.levels))
         problem.tuning = self.tuning
         problem.schema.check_extends(self.schema)
         return problem, Extension(self.parts, problem.parts, history)
@@ -477,6 +487,6 @@ class ModelProblem(Problem):
 def _restore(
     kind: type[ModelProblem], pickled: bytes, setup: Setup, tuning: tuple[int, ...]
 ) -> ModelProblem:
-    problem = kind(pickled, setup, checked=True)
+    problem = kind(pickled, setup, checked=True, additions=len(setup.levels))
     problem.tuning = tuning
     return problem

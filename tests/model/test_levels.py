@@ -1,5 +1,8 @@
 """Which models can take new levels, and what their latents then are."""
 
+import pickle
+
+import cloudpickle
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -8,6 +11,7 @@ import pytest
 from scipy import special, stats
 
 import pymc_infoplan as ip
+from pymc_infoplan.model.levels import resizing
 from tests.helpers import draws, fit, planner
 
 
@@ -100,6 +104,24 @@ def test_data_along_the_dimension_are_given_with_the_labels(tmp_path):
         noise = draws(each, "e")[:, 2:] - draws(each, "of_site")[:, [2, 0]] - [9, 12]
         assert_follows(noise.ravel(), stats.norm(0, 0.5))
     assert model.coords["groups"] == ("a", "b")
+
+
+def test_an_addition_does_not_repeat_the_earlier_ones(monkeypatch):
+    added, resize = [], resizing.resize
+
+    def recording(model, levels, inputs):
+        added.extend(levels.labels["groups"])
+        resize(model, levels, inputs)
+
+    monkeypatch.setattr(resizing, "resize", recording)
+    study = planner(model_of(plain), {"group": ["a"]}, draws=500)
+    for label in "cde":
+        study.add_levels(groups=[label])
+    study = pickle.loads(cloudpickle.dumps(study))
+    study.add_levels(groups=["f"])
+    assert added == list("cdef")
+    study.tell({"group": "d"}, 2.0)
+    np.testing.assert_allclose(draws(study, "e").mean(axis=0), [0, 0, 0, 1, 0, 0], atol=0.15)
 
 
 def test_an_index_without_labels_gains_positions():

@@ -194,6 +194,16 @@ class Latents:
         probes = list(self.evaluate(self.probes, list(self.columns)).values())
         return vectorised(single, {hole: [None] for hole in holes.values()}, probes)
 
+    def log_factors(self, points: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the log density of each variable and Potential, element by element, (N, ...)."""
+        names = [x.name for x in (*self.model.basic_RVs, *self.model.potentials)]
+        return dict(zip(names, self._log_factors(points), strict=True))
+
+    @once
+    def _log_factors(self) -> Function:
+        factors = [*self.model.basic_RVs, *self.model.potentials]
+        return self.function(self.model.logp(factors, sum=False))
+
     @once
     def _logp(self) -> Variable:
         return simplify(self.of_point([self.model.logp()]))[0]

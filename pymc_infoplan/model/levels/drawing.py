@@ -12,8 +12,6 @@ old log density must have the same value in the new model.
 from collections.abc import Sequence
 
 import numpy as np
-import pytensor.tensor as pt
-from pytensor.graph import Variable
 from pytensor.graph.traversal import toposort
 
 from pymc_infoplan.core.runs import Runs
@@ -43,7 +41,6 @@ class Extension:
         self._shapes = {rv.name: x.shape for rv, x in self.old.example.items()}
         self._grown = [rv for rv, x in self.new.example.items() if x.shape != self._shapes[rv.name]]
         self._kept = _old_columns(self.old, self.new)
-        self._terms = [x.function(self._old_terms(x)) for x in (self.old, self.new)]
         runs = [*old.own_runs, *history]
         self._told = [x.likelihood.term(runs, ()) for x in (old, new)] if runs else []
         self._compare(trial_points(self.new))
@@ -72,21 +69,20 @@ class Extension:
                 f"{error}"
             ) from error
 
-    def _old_terms(self, latents: Latents) -> list[Variable]:
-        """Return the log density of each variable and Potential, less that of new elements."""
-        factors = _factors(latents)
-        terms = []
-        for factor, term in zip(factors, latents.model.logp(factors, sum=False), strict=True):
-            corner = _corner(self._shapes.get(factor.name, ())[: term.ndim])
-            terms.append(pt.sum(term[corner] if corner else term))
+    def _old_terms(self, latents: Latents, points: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the log density (N,) of each variable and Potential, less that of new elements."""
+        terms = {}
+        for name, term in latents.log_factors(points).items():
+            old = term[(slice(None), *_corner(self._shapes.get(name, ())[: term.ndim - 1]))]
+            with np.errstate(invalid="ignore", over="ignore"):
+                terms[name] = old.reshape(len(points), -1).sum(axis=1)
         return terms
 
     def _compare(self, points: np.ndarray) -> None:
         """Raise unless the old terms have their old values at these new points."""
         sides = points[:, self._kept], points
-        names = [repr(x.name) for x in _factors(self.old)]
-        values = [function(x) for function, x in zip(self._terms, sides, strict=True)]
-        pairs = dict(zip(names, zip(*values, strict=True), strict=True))
+        old, new = map(self._old_terms, (self.old, self.new), sides)
+        pairs = {repr(name): (old[name], new[name]) for name in old}
         if self._told:
             before, after = (term(x, False)[0] for term, x in zip(self._told, sides, strict=True))
             pairs["the runs so far"] = before, after
@@ -123,10 +119,6 @@ class Extension:
                 f"Draws of {listed(rv.name for rv in unusual)} could not be shown to follow its "
                 f"density, so they cannot stand for a new level. {DECLARE}"
             )
-
-
-def _factors(latents: Latents) -> list[Variable]:
-    return [*latents.model.basic_RVs, *latents.model.potentials]
 
 
 def _corner(shape: Sequence[int]) -> tuple[slice, ...]:

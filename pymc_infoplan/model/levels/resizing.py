@@ -20,6 +20,7 @@ from pymc_infoplan.model.experiment.inputs import data_inputs, read_input
 from pymc_infoplan.model.graph.distributions import batch_ndim, has_own_transform
 from pymc_infoplan.model.graph.rewriting import depends
 from pymc_infoplan.model.graph.row_axis import OwnValues
+from pymc_infoplan.model.graph.snapshot import pickled, unpickled
 from pymc_infoplan.model.levels.reading import like
 
 DECLARE = (
@@ -28,6 +29,16 @@ DECLARE = (
 )
 
 Shapes = dict[str, tuple[int, ...] | None]
+
+
+def resized(snapshot: bytes, additions: Sequence[Levels], inputs: Collection[str]) -> bytes:
+    """Return a pickled model with more levels. `inputs` names the `pm.Data` that actions set."""
+    if not additions:
+        return snapshot
+    model = unpickled(snapshot)
+    for levels in additions:
+        resize(model, levels, inputs)
+    return pickled(model)
 
 
 def resize(model: pm.Model, levels: Levels, inputs: Collection[str]) -> None:
