@@ -7,6 +7,7 @@ makes the same distribution with other ones.
 
 import inspect
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -15,6 +16,7 @@ from pymc.distributions.custom import CustomSymbolicDistRV
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.shape_utils import _change_dist_size, change_dist_size
 from pymc.distributions.transforms import _default_transform
+from pymc.logprob.abstract import _logcdf, _logprob
 from pymc.pytensorf import collect_default_updates, constant_fold
 from pytensor.graph import Constant, Variable
 from pytensor.tensor.elemwise import DimShuffle
@@ -65,10 +67,14 @@ def rebuild(rv: Variable, new: Mapping[Variable, Variable], size: Sequence[int])
 
     def swapped(variable: Variable) -> Variable:
         inputs = [
-            new[x] if x in new else swapped(x) if is_random(x) else _settled(x)
+            new[x] if x in new else component(x) if is_random(x) else _settled(x)
             for x in variable.owner.inputs
         ]
         return unchecked(variable.owner, inputs)[variable.index]
+
+    def component(variable: Variable) -> Variable:
+        part = swapped(variable)
+        return _recreated(part) if isinstance(part.owner.op, CustomSymbolicDistRV) else part
 
     if isinstance(rv.owner.op, CustomSymbolicDistRV):
         return _custom(rv.owner.op, [x for x, _ in parameters(swapped(rv))], size)
@@ -86,10 +92,9 @@ def _settled(variable: Variable) -> Variable:
 def _custom(op: CustomSymbolicDistRV, given: Sequence[Variable], size: Sequence[int]) -> Variable:
     """Build a `CustomDist` from its `dist` function again.
 
-    PyMC's own resizing goes back to the parameters that the distribution was first made with, and
-    its closure is the only place where the function is kept.
+    PyMC's own resizing goes back to the parameters that the distribution was first made with.
     """
-    dist = inspect.getclosurevars(_change_dist_size.dispatch(type(op))).nonlocals["dist"]
+    dist = _user_function(op, _change_dist_size, "dist")
     outer = [pt.as_tensor(np.array(size, dtype="int64")), *given]
     inner = [x.type() for x in outer]
     draw = dist(*inner[1:], inner[0])
@@ -100,6 +105,23 @@ def _custom(op: CustomSymbolicDistRV, given: Sequence[Variable], size: Sequence[
         extended_signature=op.extended_signature,
     )
     return rebuilt(*outer, *updates)
+
+
+def _recreated(rv: Variable) -> Variable:
+    """Return a `CustomDist` of a new class, which PyMC can resize as a part of a larger one."""
+    op = rv.owner.op
+    return pm.CustomDist.dist(
+        *(parameter for parameter, _ in parameters(rv)),
+        dist=_user_function(op, _change_dist_size, "dist"),
+        logp=_user_function(op, _logprob, "logp"),
+        logcdf=_user_function(op, _logcdf, "logcdf"),
+        signature=op.signature,
+    )
+
+
+def _user_function(op: CustomSymbolicDistRV, dispatcher: Any, name: str) -> Any:
+    """Return a function that a `CustomDist` was given, or None. PyMC keeps it only in a closure."""
+    return inspect.getclosurevars(dispatcher.dispatch(type(op))).nonlocals.get(name)
 
 
 def has_own_transform(model: pm.Model, rv: Variable) -> bool:

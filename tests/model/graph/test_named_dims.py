@@ -1,5 +1,7 @@
 """Models written with `pymc.dims`."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -10,7 +12,7 @@ from scipy import stats
 import pymc_infoplan as ip
 from pymc_infoplan.model.graph.latents import Latents
 from pymc_infoplan.model.graph.snapshot import pickled, unpickled
-from tests.helpers import draws, rough_planner, run_density
+from tests.helpers import assert_scores, draws, planner, rough_planner, run_density, told_logp
 
 pmd = pytest.importorskip("pymc.dims")
 
@@ -38,8 +40,21 @@ def named_model():
     return model
 
 
-def test_the_density_is_pymcs():
-    model = named_model()
+def bounded_model():
+    """The bounds of an interval are arrays, and in another order than the variable's dims."""
+    with pm.Model(coords=COORDS) as model:
+        low = pmd.as_xtensor([-1.0, 0.0, 2.0], dims=("arm",))
+        high = pmd.as_xtensor([3.0, 5.0], dims=("part",))
+        pmd.Uniform("between", low, high, dims=("part", "arm"))
+        open_ended = pmd.as_xtensor([-np.inf, 0.5], dims=("part",))
+        pmd.TruncatedNormal("above", 1, 2, lower=open_ended, upper=np.inf, dims=("part", "arm"))
+        pmd.TruncatedNormal("below", lower=-np.inf, upper=low, dims=("arm", "part"))
+    return model
+
+
+@pytest.mark.parametrize("build", [named_model, bounded_model])
+def test_the_density_is_pymcs(build):
+    model = build()
     latents = Latents(unpickled(pickled(model)))
     shapes = latents.model.initial_point()
     point = latents.probes[-1]
@@ -62,3 +77,110 @@ def test_new_rows_and_rows_by_date_have_the_closed_form():
         mean = draws(study, "effect")[..., 1] + draws(study, "share") * x + draws(study, "shift")
         expected = stats.norm.logpdf([1, 2], mean, draws(study, "noise")[:, None]).sum(axis=1)
         np.testing.assert_allclose(run_density(study, action, [1, 2]), expected)
+
+
+needs_custom = pytest.mark.skipif(not hasattr(pmd, "CustomDist"), reason="it is new in PyMC 6")
+LIMITS = np.array([0.0, 0.25])
+
+
+def normal(mean, sd, extra_dims):
+    return pmd.Normal.dist(mean, sd, dim_lengths=extra_dims)
+
+
+def normal_logp(value, mean, sd):
+    return -0.5 * ((value - mean) / sd) ** 2 - pmd.math.log(sd * np.sqrt(2 * np.pi))
+
+
+def normal_logcdf(value, mean, sd):
+    return pmd.math.log(pmd.math.erfc((mean - value) / (sd * np.sqrt(2))) / 2)
+
+
+def censored(base, **options):
+    limits = pmd.as_xtensor(LIMITS, dims=("part",))
+    return pmd.Censored("y", base, lower=limits, upper=None, **options)
+
+
+def censored_density(y, mean):
+    return np.where(y == LIMITS, stats.norm.logcdf(y, mean, 0.7), stats.norm.logpdf(y, mean, 0.7))
+
+
+def summed(terms, extra_dims):
+    return pmd.Normal.dist(terms.sum("arm"), 0.7, dim_lengths=extra_dims)
+
+
+THIRDS = pmd.as_xtensor(np.full(3, 1 / 3), dims=("arm",))
+WRAPPED = {
+    "censored": (lambda mean, **x: censored(pmd.Normal.dist(mean, 0.7), **x), censored_density),
+    "custom dist": (
+        lambda mean, **x: pmd.CustomDist("y", mean, 0.7, dist=normal, **x),
+        lambda y, mean: stats.norm.logpdf(y, mean, 0.7),
+    ),
+    "custom logp": (
+        lambda mean, **x: pmd.CustomDist("y", mean, 0.7, dist=normal, logp=normal_logp, **x),
+        lambda y, mean: stats.norm.logpdf(y, mean, 0.7),
+    ),
+    "custom with a core dim": (
+        lambda mean, **x: pmd.CustomDist("y", mean * THIRDS, dist=summed, **x),
+        lambda y, mean: stats.norm.logpdf(y, mean, 0.7),
+    ),
+    "custom and censored": (
+        lambda mean, **x: censored(
+            pmd.CustomDist.dist(
+                mean, 0.7, dist=normal, logp=normal_logp, logcdf=normal_logcdf, dim_lengths={}
+            ),
+            **x,
+        ),
+        censored_density,
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(x, marks=needs_custom if "custom" in x else ()) for x in WRAPPED]
+)
+def test_censored_and_custom_outcomes_have_the_closed_form(kind):
+    outcome, density = WRAPPED[kind]
+    with pm.Model(coords=COORDS) as model:
+        mean = pmd.Normal("slope", dims="part") * pmd.Data("x", X, dims="obs")
+        outcome(mean, observed=pmd.as_xtensor(Y, dims=("obs", "part")), dims=("obs", "part"))
+    latents = Latents(unpickled(pickled(model)))
+    slope = np.array([0.3, -0.4])
+    exact = stats.norm.logpdf(slope).sum() + density(Y, np.outer(X, slope)).sum()
+    assert latents.log_density(slope[None])[0][0] == pytest.approx(exact)
+
+    study, y = rough_planner(model, {"x": [1.0, 3.0]}, resample_below=0), np.array([0.0, 0.9])
+    expected = density(y, 3 * draws(study, "slope")).sum(axis=1)
+    np.testing.assert_allclose(run_density(study, {"x": 3.0}, y), expected, 1e-6)
+    with warnings.catch_warnings(action="ignore", category=ip.InfoplanWarning):
+        study.tell(pd.DataFrame({"x": [3.0, 1.0], "y": [y, y]}))
+    exact = density(y, np.outer([3, 1], slope)).sum()
+    assert told_logp(study, slope=slope) == pytest.approx(exact)
+    simulated = study.predict({"x": [0.0] * 16}, noise=True).to_numpy().reshape(-1, 2)
+    lowest = LIMITS if "censored" in kind else -np.inf
+    reference = np.maximum(np.random.default_rng(0).normal(0, 0.7, (5000, 2)), lowest)
+    assert stats.ks_2samp(simulated, reference).statistic.max() < 0.1
+
+
+@needs_custom
+def test_a_custom_latent_and_a_scalar_action():
+    def log_normal(mean, extra_dims):
+        return pmd.math.exp(pmd.Normal.dist(mean, 0.5, dim_lengths=extra_dims))
+
+    with pm.Model(coords=COORDS) as model:
+        positive = pmd.distributions.transforms.log_transform
+        size = pmd.CustomDist("size", 0.0, dist=log_normal, dims="part", default_transform=positive)
+        pmd.CustomDist("y", pmd.math.log(size), pmd.Data("noise", 1.0), dist=normal, dims="part")
+    study = planner(model, {"noise": [0.5, 2.0]}, outcomes="y")
+    assert_scores(study.ask(), np.log1p(0.25 / np.array([0.25, 4])))
+    study.tell(pd.DataFrame({"noise": [0.5, 2.0], "y": [np.array([0.2, 0.4])] * 2}))
+    exact = stats.norm.logpdf([0.2, 0.4], 0, [[0.5], [2]]).sum()
+    assert told_logp(study, size_log__=np.zeros(2)) == pytest.approx(exact)
+
+
+@needs_custom
+def test_a_custom_outcome_that_cannot_be_simulated_says_so():
+    with pm.Model(coords=COORDS) as model:
+        mean = pmd.Normal("slope") * pmd.Data("x", X, dims="obs")
+        pmd.CustomDist("y", mean, 0.7, logp=normal_logp, observed=pmd.as_xtensor(X, dims=("obs",)))
+    with pytest.raises(ip.ModelError, match="'y' has no `random`"):
+        rough_planner(model, {"x": [1.0]}).ask()
