@@ -20,7 +20,7 @@ from pymc_infoplan.model.experiment.effects import is_row_effect
 from pymc_infoplan.model.experiment.experiment import Experiment, JointRows, Quantity
 from pymc_infoplan.model.experiment.inputs import data_inputs
 from pymc_infoplan.model.graph.distributions import batch_ndim, leaves
-from pymc_infoplan.model.graph.rewriting import depends, is_tensor
+from pymc_infoplan.model.graph.rewriting import depends, is_tensor, stops_early
 from pymc_infoplan.model.graph.row_axis import OldRows, OwnValues, rewrite, sources
 
 GP_FORM = """Put a latent Gaussian process or BART over all sites, and let the action index them:
@@ -242,6 +242,9 @@ class _Builder:
 
     def _check_used(self, graph: Sequence[Variable]) -> None:
         shapes = [x for x in ancestors(graph) if x.owner and isinstance(x.owner.op, Shape)]
+        # The length of a loop that stops early is a result, such as a time to reach a threshold.
+        loops = [x for x in ancestors(graph) if x.owner and stops_early(x.owner.op)]
+        shapes = [x for x in shapes if not depends([x], loops)]
         unused = [name for name, x in self.inputs.items() if not depends(graph, [x], shapes)]
         if unused:
             raise UnusedInputs(

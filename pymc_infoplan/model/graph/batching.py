@@ -25,6 +25,7 @@ from pymc_infoplan.model.graph.rewriting import (
     Loosen,
     is_tensor,
     rewrite_nodes,
+    stops_early,
     unchecked,
 )
 
@@ -66,6 +67,8 @@ def _batch_node(node: Apply, inputs: list[Variable]) -> list[Variable] | None:
         return None
     if any(isinstance(node.op, kind) and any(gained[part]) for kind, part in _SIZES.items()):
         raise Ragged(f"the shape of {node.op} varies")
+    if stops_early(node.op):
+        raise Ragged("the number of steps of a scan with `until` varies")
     if isinstance(node.op, IfElse):
         return _choose(node, inputs)
     if isinstance(node.op, Shape):

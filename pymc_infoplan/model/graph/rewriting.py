@@ -56,6 +56,11 @@ def is_tensor(variable: Variable) -> bool:
     return isinstance(variable.type, pt.TensorType)
 
 
+def stops_early(op: Any) -> bool:
+    """Return whether an operation is a `scan` with `until`, whose length depends on its values."""
+    return isinstance(op, Scan) and bool(op.info.as_while)
+
+
 def depends(outputs: Iterable[Variable], on: Iterable[Variable], stop: Iterable = ()) -> bool:
     """Return whether any output is computed from any of `on`, without looking past `stop`."""
     return not set(on).isdisjoint(ancestors(list(outputs), blockers=list(stop)))

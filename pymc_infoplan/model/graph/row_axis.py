@@ -8,6 +8,7 @@ a statistic of the data, such as a mean, and keeps the value that it has in the 
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -134,6 +135,12 @@ def rewrite(
                 raise
             # Some operations refuse empty arrays. If this one is a statistic, it is refused below.
             own.values.update({x: np.zeros((0,) * x.ndim, x.dtype) for x in node.outputs})
+    given = {x: own.values[x] for x in stop if x in own.values}
+    one_row = OwnValues(given | {x: row[None] for x, row in rows.items()} | dict(whole))
+    # An action may set other lengths than the model's own data do, as where a loop stops early.
+    for x in (x for node in nodes for x in filter(is_tensor, node.outputs)):
+        with suppress(ValueError, IndexError, AssertionError):
+            sizes.update(np.shape(one_row(x)))
     count = next(p for p in itertools.count(7, 6) if all(n % p for n in sizes if n))
 
     memo = dict(new)

@@ -116,6 +116,45 @@ def test_a_loop_that_can_stop_early_is_left_to_pytensor():
     assert loops.is_plain_loop(decay(start, start).owner.inputs[0].owner.op)
 
 
+def doublings(rate, start):
+    """The sizes of a colony, hour by hour, until it has passed 4 or 20 hours are over."""
+
+    def hour(size, rate):
+        return size * (1 + rate), until(size * (1 + rate) > 4)
+
+    return scan(hour, outputs_info=start, non_sequences=rate, n_steps=20)
+
+
+@pytest.mark.parametrize("summary", [lambda x: x[-1], lambda x: x.shape[0], lambda x: x.sum()])
+def test_a_loop_stops_at_another_step_for_each_particle_and_action(summary):
+    with pm.Model() as model:
+        rate = pm.LogNormal("rate", -1, 1)
+        pm.Deterministic("hours", doublings(rate, np.float64(1)).shape[0])
+        pm.Normal("y", summary(doublings(rate, pm.Data("start", 1.0))), 3)
+    study = planner(model, {"start": [1.0, 3.0]}, outcomes="y", draws=50, chains=2)
+    assert np.isfinite(study.ask().scores["mi"]).all()
+    study.tell({"start": 3.0}, 4.5)
+
+    def path(rate, start):
+        sizes = start * (1 + rate) ** np.arange(1, 21)
+        return sizes[: 1 + np.sum(sizes <= 4)]
+
+    rates = draws(study, "rate")
+    assert draws(study, "hours").tolist() == [len(path(x, 1)) for x in rates]
+    expected = [[summary(path(x, start)) for start in (1, 3)] for x in rates]
+    np.testing.assert_allclose(study.predict({"start": [1.0, 3.0]}).values.reshape(-1, 2), expected)
+
+
+def test_the_length_of_a_loop_is_not_taken_for_a_number_of_rows():
+    """In this model, rows are sought by a length of 13, which this action's loop has too."""
+    with pm.Model() as model:
+        rate, start = pm.Normal("rate", 1, 0.01), pm.Data("start", 3.0)
+        pm.Normal("y", start + doublings(rate, start).sum(), 3)
+    study = planner(model, {"start": [7e-4]}, outcomes="y", draws=50, chains=2)
+    sizes = 7e-4 * (1 + draws(study, "rate")[:, None]) ** np.arange(14)
+    np.testing.assert_allclose(study.predict({"start": [7e-4]}).values.ravel(), sizes.sum(axis=1))
+
+
 def test_a_long_loop_is_run_in_pieces(monkeypatch):
     sizes, run = [], loops.Loop.run
 
