@@ -47,7 +47,7 @@ class Region:
     def allows(self, unit: np.ndarray) -> np.ndarray:
         rules = self.constraints
         binding = rules.allowed is not None or rules.failures.actions or rules.ordering
-        if not len(unit) or (rules.repeat and not binding):
+        if not len(unit) or (rules.repeat and not binding and rules.defined is None):
             return np.ones(len(unit), dtype=bool)
         return self.free_in(self.table(unit))
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from pymc_infoplan.core.labels import is_reordering
 from pymc_infoplan.core.levels import Levels
-from pymc_infoplan.core.runs import MEASURE, Columns, action_at
+from pymc_infoplan.core.runs import MEASURE, Columns, action_at, by_measure
 from pymc_infoplan.errors import ActionError, ModelError, listed
 from pymc_infoplan.model.levels.reading import read_levels
 from pymc_infoplan.model.likelihood.censoring import shared_limits
@@ -49,6 +49,22 @@ class ComparisonSchema(Schema):
                 "The models must have the same outcomes, in the same order and shapes, and agree "
                 f"on which are whole numbers. As (name, shape, whole) they have {kinds}."
             )
+        for index in by_measure(example):
+            self.check_measured(action_at(example, index[0]))
+
+    def measured(self, action: Mapping[str, Any]) -> Sequence[str]:
+        needed = {name for member in self.members.values() for name in member.measured(action)}
+        return [name for name in self.outcome_names if name in needed]
+
+    def check_measured(self, action: Mapping[str, Any]) -> None:
+        """Raise unless an action measures the same outcomes under every model."""
+        found = {name: list(member.measured(action)) for name, member in self.members.items()}
+        if len(set(map(tuple, found.values()))) > 1:
+            raise ModelError(
+                "An outcome is measured together with those that it depends on, and the models "
+                f"disagree about which those are: {found}. Leave out the column 'measure', so "
+                "that each run measures all outcomes."
+            )
 
     def outcome_shape(self, action: Mapping[str, Any], name: str) -> tuple[int, ...]:
         return self.first.outcome_shape(action, name)
@@ -70,6 +86,7 @@ class ComparisonSchema(Schema):
     def check_outcome(
         self, action: Mapping[str, Any], outcome: Mapping[str, Any]
     ) -> dict[str, np.ndarray]:
+        self.check_measured(action)
         return self.first.check_outcome(action, outcome)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from pytensor.graph import Variable
 
 from pymc_infoplan.model.graph.distributions import batch_ndim, rebuild
+from pymc_infoplan.model.graph.rewriting import depends
 
 Convert = Callable[[Sequence[Variable]], list[Variable]]
 
@@ -47,6 +48,15 @@ class Experiment:
     outcomes: Mapping[str, Quantity]
     """In an order in which each depends only on earlier ones."""
     effects: Mapping[str, Quantity]
+
+    def with_parents(self, outcome: str) -> tuple[str, ...]:
+        """Return an outcome and all the others that it depends on, in the model's order."""
+        needed = {outcome}
+        for name, quantity in reversed(list(self.outcomes.items())):
+            parameters = [x for child in needed for x in self.outcomes[child].leaves.values()]
+            if depends(parameters, [quantity.value]):
+                needed.add(name)
+        return tuple(name for name in self.outcomes if name in needed)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,7 @@
 """The interface of a likelihood p(y | theta, a), whether or not runs are independent."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,10 @@ class Likelihood(ABC):
     def encode(self, actions: Columns) -> Columns:
         """Return the inputs as the numbers that the graph takes."""
         return {name: spec.encode(actions[name]) for name, spec in self.inputs.items()}
+
+    def with_parents(self, names: Sequence[str]) -> Sequence[str]:
+        """Return these outcomes, and those without which they have no density."""
+        return names
 
     @abstractmethod
     def check_actions(self, actions: Columns) -> None:

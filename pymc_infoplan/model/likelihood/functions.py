@@ -27,7 +27,7 @@ from pymc_infoplan.model.graph.latents import Latents, gradient_of, unflatten
 from pymc_infoplan.model.graph.rewriting import depends, fast_powers, simplify, substitute, widest
 from pymc_infoplan.model.graph.tape import Term, Tracer
 from pymc_infoplan.model.graph.vectorised import is_close, rounding_tolerance, vectorised
-from pymc_infoplan.model.likelihood.parametric import Parametric
+from pymc_infoplan.model.likelihood.parametric import Parametric, known_parts
 from pymc_infoplan.model.likelihood.pullback import Pullback, pullback_of
 
 
@@ -62,9 +62,11 @@ class Functions:
             for quantity in experiment.effects.values()
             if depends(self.rvs.values(), [quantity.value])
         }
-        for name, other in experiment.outcomes.items():
-            if name not in names and depends(self.rvs.values(), [other.value]):
-                raise OutcomeError(f"{listed(names)} depends on {name!r}, so measure that too.")
+        for name in names:
+            if lacking := [x for x in experiment.with_parents(name) if x not in names]:
+                raise OutcomeError(
+                    f"{name!r} depends on {listed(lacking)}, so a run that has it needs that too."
+                )
 
     def _of_point(self, outputs: Sequence[Variable]) -> list[Variable]:
         graph = self.latents.of_point(outputs)
@@ -219,11 +221,24 @@ class Functions:
 
     @once
     def validity(self) -> Function:
-        """Takes points and inputs, and gives whether the parameters are valid, (A, N)."""
+        """Takes points and inputs, and gives two tests of the parameters, each (A, N).
+
+        The first is whether they pass PyMC's checks. The second is whether any is infinite or, for
+        a continuous outcome, zero. The distribution may then be a point mass that PyMC lets pass.
+        """
         checks = rewriting.parameter_checks(self.terms)
-        checks += [~pt.isnan(x) for rv in self.rvs.values() for x in leaves(rv, ())]
-        known = [pt.all(check) for check in checks if not self._is_drawn([check])]
-        return self._per_pair([pt.all(pt.stack([*known, np.True_]))])
+        checks = [check for check in checks if not self._is_drawn([check])]
+        given, drawn = [self.latents.point, *self.inputs], [*self.effects, *self._values]
+        extremes = []
+        for rv in self.rvs.values():
+            for parameter in known_parts(list(leaves(rv, ())), given, drawn):
+                checks.append(~pt.isnan(parameter))
+                extremes.append(pt.isinf(parameter))
+                if not is_discrete(rv):
+                    extremes.append(pt.eq(parameter, 0))
+        valid = pt.all(pt.stack([*map(pt.all, checks), np.True_]))
+        extreme = pt.any(pt.stack([*map(pt.any, extremes), np.False_]))
+        return self._per_pair([valid, extreme])
 
     @once
     def highest(self) -> Function | None:

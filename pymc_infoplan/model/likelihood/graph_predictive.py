@@ -54,9 +54,30 @@ class GraphPredictive(Predictive):
         self.alone = alone
         self.functions, self.points, self.inputs = functions, points, inputs
         self.actions, self.size = actions, functions.size
-        [valid] = functions.validity(points, *inputs)
-        if not valid.all():
-            self.invalid = np.broadcast_to(~valid, (self.actions, len(points)))
+        valid, extreme = functions.validity(points, *inputs)
+        if valid.all() and not extreme.any():
+            return
+        invalid = np.broadcast_to(~valid, (actions, len(points))).copy()
+        doubtful = extreme & ~invalid
+        for action in np.flatnonzero(doubtful.any(axis=1)).tolist():
+            invalid[action, doubtful[action]] = self._is_degenerate(doubtful[action], action)
+        self.invalid = invalid if invalid.any() else None
+
+    def _is_degenerate(self, particles: np.ndarray, action: int) -> np.ndarray:
+        """Return which of some particles draw an outcome to which they give no finite density.
+
+        A LogNormal whose median is zero does. One that is censored at a detection limit does not.
+        """
+        points = np.asfortranarray(self.points[particles])
+        inputs = (x[action : action + 1] for x in self.inputs)
+        [parameters] = self.functions.parametric.values(points, *inputs)
+        try:
+            outcomes = self._draws(parameters, action, seed=0)
+        except ModelError as error:
+            # An outcome that has no `random` is no fault of the action's.
+            return np.full(len(points), not isinstance(error.__cause__, NotImplementedError))
+        density = self._log_density(parameters[:, None], action, outcomes[:, None])
+        return np.asarray(~np.isfinite(density[:, 0, 0]))
 
     def simulate(self, sources: np.ndarray, seed: int) -> np.ndarray:
         outcomes = np.empty((self.actions, len(sources), self.size))

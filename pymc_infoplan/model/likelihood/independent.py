@@ -50,6 +50,7 @@ class IndependentRows(Likelihood):
     ) -> None:
         self.latents, self.inputs, self.build = latents, inputs, build
         self.names = tuple(first.outcomes)
+        self._with_parents = {name: first.with_parents(name) for name in self.names}
         self.nodes, self.has_effects = NODE_COUNTS[0], bool(first.effects)
         self._experiments = {tuple(x.type.shape for x in first.inputs.values()): first}
         self._functions: dict[tuple[Experiment, tuple[str, ...], int], Functions] = {}
@@ -86,6 +87,14 @@ class IndependentRows(Likelihood):
             if key not in self._functions:
                 self._functions[key] = Functions(self.latents, *key, self._probes[key[0]])
         return self._functions[key]
+
+    def with_parents(self, names: Sequence[str]) -> Sequence[str]:
+        needed = {x for name in names for x in self._with_parents[name]}
+        return [name for name in self.names if name in needed]
+
+    def measured(self, actions: Columns) -> Sequence[str]:
+        """Return the outcomes of actions that agree in their column `measure`, if they have one."""
+        return self.with_parents(measured(actions, self.names))
 
     def with_nodes(self, nodes: int) -> "IndependentRows":
         """Return this likelihood with another number of quadrature nodes for a row's effect."""
@@ -171,7 +180,7 @@ class IndependentRows(Likelihood):
         return all(block.has_gradient for block in self._blocks(runs, often))
 
     def predict(self, points: np.ndarray, given: Runs, actions: Columns) -> Predictive:
-        return self._predict(np.asfortranarray(points), actions, measured(actions, self.names))
+        return self._predict(np.asfortranarray(points), actions, self.measured(actions))
 
     def _predict(self, points: np.ndarray, actions: Columns, names: Sequence[str]) -> Predictive:
         encoded = self.encode(actions)

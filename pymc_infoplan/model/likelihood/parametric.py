@@ -22,6 +22,18 @@ from pymc_infoplan.model.graph.vectorised import vectorised
 Graph = Sequence[Variable]
 
 
+def known_parts(graph: Graph, given: Graph, drawn: Graph) -> list[Variable]:
+    """Return the largest expressions in a graph that depend on `given`, and on nothing `drawn`."""
+    unknown = set(drawn)
+    parts = list(graph)
+    for node in toposort(graph):
+        if not unknown.isdisjoint(node.inputs):
+            unknown.update(node.outputs)
+            parts += node.inputs
+    tensors = (x for x in dict.fromkeys(parts) if isinstance(x.type, pt.TensorType))
+    return [x for x in tensors if x not in unknown and depends([x], given)]
+
+
 class Parametric:
     """`quantities` are a row's random effects and then its outcomes, in the order of drawing.
 
@@ -48,13 +60,8 @@ class Parametric:
         self._shapes = [x.shape[2:] for x in self._parts(latents.probes, *probes)]
 
     def _with_holes(self, graph: Graph) -> list[Variable]:
-        point, drawn, parts = self.latents.point, set(self._drawn), list(graph)
-        for node in toposort(graph):
-            if not drawn.isdisjoint(node.inputs):
-                drawn.update(node.outputs)
-                parts += node.inputs
-        tensors = (x for x in dict.fromkeys(parts) if isinstance(x.type, pt.TensorType))
-        known = [x for x in tensors if x not in drawn and depends([x], [point, *self.inputs])]
+        point = self.latents.point
+        known = known_parts(graph, [point, *self.inputs], self._drawn)
         new = dict(zip(known, simplify(known), strict=True))
         for x in known:
             if depends([new[x]], [point]):

@@ -17,7 +17,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Variable
 
-from pymc_infoplan.core.runs import Columns, Run, action_at, length, measured, stack, take
+from pymc_infoplan.core.runs import MEASURE, Columns, Run, action_at, length, stack, take
 from pymc_infoplan.eig.estimator import simulated
 from pymc_infoplan.errors import ModelError, NoRoute, listed
 from pymc_infoplan.model.experiment import effects
@@ -140,6 +140,17 @@ def _rows_alone(
     return result
 
 
+def _where_defined(
+    likelihood: IndependentRows, actions: Columns, points: np.ndarray, count: int
+) -> Columns:
+    """Return up to `count` of the actions, less any at which no point predicts an outcome."""
+    actions = take(actions, evenly_spaced(length(actions), count))
+    invalid = likelihood.predict(points, (), actions).invalid
+    if invalid is None or invalid.all():
+        return actions
+    return take(actions, ~invalid.all(axis=1))
+
+
 def check_new_rows(
     likelihood: IndependentRows, actions: Columns, points: np.ndarray, alone: bool
 ) -> None:
@@ -147,9 +158,9 @@ def check_new_rows(
 
     With `alone`, there were no rows of the model's own to show that rows are independent.
     """
-    actions = take(actions, evenly_spaced(length(actions), 3))
+    actions = _where_defined(likelihood, actions, points, 3)
     encoded = likelihood.encode(actions)
-    names = measured(actions, likelihood.names)
+    names = likelihood.measured(actions)
     functions = likelihood.functions(encoded, names)
     predictive = likelihood.predict(points, (), actions)
     valid = np.ones(len(points), bool) if predictive.invalid is None else ~predictive.invalid.any(0)
@@ -200,10 +211,12 @@ def _check_together(
 
 def choose_nodes(likelihood: IndependentRows, actions: Columns, points: np.ndarray) -> None:
     """Refine the integral over a row's random effect until it holds for these points."""
-    actions = take(actions, evenly_spaced(length(actions), 5))
-    encoded, points = likelihood.encode(actions), points[:: max(1, len(points) // 100)]
-    if not likelihood.experiment(encoded).effects:
+    if not likelihood.has_effects:
         return
+    points = points[:: max(1, len(points) // 100)]
+    inputs = {name: actions[name] for name in actions if name != MEASURE}
+    actions = _where_defined(likelihood, inputs or actions, points, 5)
+    encoded = likelihood.encode(actions)
 
     def predictive(nodes: int) -> GraphPredictive:
         functions = likelihood.with_nodes(nodes).functions(encoded, likelihood.names)

@@ -16,7 +16,7 @@ import pymc as pm
 from pytensor.graph.traversal import ancestors
 from scipy import special
 
-from pymc_infoplan.core.runs import Columns, length, measured, take
+from pymc_infoplan.core.runs import Columns, length, take
 from pymc_infoplan.errors import ModelError, listed, warn
 from pymc_infoplan.model.graph.distributions import is_random
 from pymc_infoplan.model.graph.draws import is_custom
@@ -32,7 +32,7 @@ DRAWS = 128
 def check_simulation(likelihood: IndependentRows, actions: Columns, points: np.ndarray) -> None:
     """Warn if outcomes simulated near these points (N, D) disagree with their log density."""
     actions = take(actions, evenly_spaced(length(actions), 3))
-    names = measured(actions, likelihood.names)
+    names = likelihood.measured(actions)
     functions = likelihood.functions(likelihood.encode(actions), names)
     ops = [x.owner.op for x in ancestors(list(functions.rvs.values())) if is_random(x)]
     if functions.effects or not any(is_custom(op) or isinstance(op, pm.CAR) for op in ops):
