@@ -11,7 +11,7 @@ from typing import Any
 import pymc as pm
 
 from pymc_infoplan.core.compat import as_result, group_of
-from pymc_infoplan.errors import ModelError
+from pymc_infoplan.errors import ModelError, OptionError, listed
 
 
 def is_marginal(model: pm.Model) -> bool:
@@ -42,9 +42,16 @@ def _recovered(model: pm.Model, summed: list[str], idata: Any) -> Any:
     fit = group_of(idata, "posterior")
     if fit is None or set(summed) <= set(fit) or any(x.name not in fit for x in model.free_RVs):
         return idata
-    drawn = recover(
-        as_result({"posterior": fit}), model=model, extend_inferencedata=False, random_seed=0
-    )
+    try:
+        drawn = recover(
+            as_result({"posterior": fit}), model=model, extend_inferencedata=False, random_seed=0
+        )
+    except NotImplementedError as error:
+        raise OptionError(
+            f"idata has no draws of {listed(summed)}, and pymc-extras cannot recover them from it, "
+            "as with marginalize(laplace_approx=...). Leave idata out, so that all the latents are "
+            "sampled, or pass a fit of the model as it was before marginalize."
+        ) from error
     groups = {x: group_of(idata, x) for x in ("sample_stats", "observed_data", "constant_data")}
     kept = {name: group for name, group in groups.items() if group is not None}
     return as_result({"posterior": fit.assign(drawn.data_vars), **kept})

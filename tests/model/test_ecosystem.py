@@ -10,7 +10,7 @@ import pytest
 from scipy import special, stats
 
 import pymc_infoplan as ip
-from tests.helpers import draws, planner, rough_planner, run_density
+from tests.helpers import draws, fit, planner, rough_planner, run_density
 
 SAMPLER = functools.partial(pm.sample, tune=300, cores=1, compute_convergence_checks=False)
 QUIET = {"chains": 2, "progressbar": False, "random_seed": 2}
@@ -41,10 +41,10 @@ def test_bart_after_60_runs_agrees_with_its_own_sampler(tmp_path):
     assert not len(model["f"].owner.op.all_trees)
 
     rows = np.r_[np.flatnonzero(FIRST), study.history["row"].to_numpy(int)]
-    fit = SAMPLER(1000, model=trees(rows), **QUIET).posterior["f"].to_numpy().reshape(-1, 80)
-    ours, sd = draws(study, "f"), fit.std(axis=0)
-    assert np.mean(np.abs(ours.mean(axis=0) - fit.mean(axis=0)) / sd) < 0.35
-    assert np.mean(np.abs(before - fit.mean(axis=0)) / sd) > 1
+    theirs = SAMPLER(1000, model=trees(rows), **QUIET).posterior["f"].to_numpy().reshape(-1, 80)
+    ours, sd = draws(study, "f"), theirs.std(axis=0)
+    assert np.mean(np.abs(ours.mean(axis=0) - theirs.mean(axis=0)) / sd) < 0.35
+    assert np.mean(np.abs(before - theirs.mean(axis=0)) / sd) > 1
     assert np.mean(ours.std(axis=0) / sd) == pytest.approx(1, abs=0.15)
 
     study.save(tmp_path / "study.nc")
@@ -89,6 +89,19 @@ def test_a_marginalised_change_point_takes_the_marginal_fit():
     ]
     found = np.bincount(draws(study, "switch"), minlength=6) / 2000
     np.testing.assert_allclose(found, special.softmax(evidence), atol=0.04)
+
+
+def test_a_laplace_marginal_is_planned_whole_and_its_fit_is_refused_with_advice():
+    marginal = pytest.importorskip("pymc_extras.marginal")
+    with pm.Model() as model:
+        field = pm.MvNormal("field", pm.Normal("mean") * np.ones(2), tau=np.eye(2))
+        pm.Normal("y", field, 1, observed=[0.4, 1.6])
+    model = marginal.marginalize(model, laplace_approx={"field": np.eye(2)})
+    again = ip.Rows("y", again=True)
+    with pytest.raises(ip.OptionError, match=r"no draws of 'field'.*Leave idata out"):
+        planner(model, again, idata=fit(mean=np.zeros(400)))
+    study = planner(model, again, sampler=SAMPLER, chains=2)
+    np.testing.assert_allclose(draws(study, "field").mean(axis=0), [0.45, 1.05], atol=0.1)
 
 
 def test_a_state_space_model_is_shown_a_form_that_works():
