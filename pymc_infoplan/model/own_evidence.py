@@ -1,24 +1,20 @@
 """The evidence p(data) that each rival model has from the data that it came with.
 
 It is the integral of the model's density over the latents, found from the first particles by bridge
-sampling (`smc.bridge`), divided by the integral of the prior. The latter is one for the standard
-families. Any other may leave out a constant, which is then estimated in the same way.
+sampling (`smc.bridge`), divided by the integral of the prior (`prior_integral`).
 """
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from pytensor.graph import Variable
 from scipy import special
 
 from pymc_infoplan.errors import warn
-from pymc_infoplan.model.graph.latents import Latents
-from pymc_infoplan.model.graph.rewriting import depends
 from pymc_infoplan.model.own_data import needs_prior
+from pymc_infoplan.model.prior_integral import log_prior_integral
 from pymc_infoplan.model.problem import ModelProblem
-from pymc_infoplan.model.start.prior import Prior, is_standard
+from pymc_infoplan.model.start.prior import CannotDraw
 from pymc_infoplan.smc.bridge import log_normaliser
-from pymc_infoplan.smc.walk import Density
 
 MAX_ERROR = 1.0
 """Beyond this standard error of one chain's log evidence, the estimate says too little to use."""
@@ -32,18 +28,16 @@ def own_log_evidence(
     """Return each chain's estimate for each model, given the models' points (chains, draws, D)."""
     columns = []
     for (name, member), draws in zip(members.items(), points, strict=True):
-        if not Prior.of(member.latents).follows_density:
+        try:
+            prior, prior_error = log_prior_integral(member.latents, draws.shape[:2], rng)
+        except CannotDraw as cause:
             raise needs_prior(
-                f"Among the rivals, {name!r} has a prior that may not integrate to one: it is "
-                "improper, or a transform orders or bounds it, or it cannot be drawn from."
-            )
+                f"Among the rivals, the prior of {name!r} could not be normalised. {cause}"
+            ) from None
         [space] = member.spaces(())
-        estimate, error = log_normaliser(draws, space.density, rng)
-        for rv in member.latents.model.free_RVs:
-            if not is_standard(rv):
-                constant, its_error = _log_prior_integral(member.latents, rv, draws, rng)
-                estimate = estimate - constant
-                error = float(np.hypot(error, its_error))
+        joint, joint_error = log_normaliser(draws, space.density, rng)
+        estimate = joint - prior
+        error = np.hypot(joint_error, prior_error)
         if not (np.isfinite(estimate).all() and error <= MAX_ERROR):
             raise needs_prior(
                 f"Among the rivals, the evidence of {name!r} could not be estimated from "
@@ -53,36 +47,6 @@ def own_log_evidence(
     evidence = np.column_stack(columns)
     _warn_if_imprecise(evidence)
     return evidence
-
-
-def _log_prior_integral(
-    latents: Latents, rv: Variable, points: np.ndarray, rng: np.random.Generator
-) -> tuple[np.ndarray, float]:
-    """Return each chain's estimate of the log integral of one variable's prior, and its error.
-
-    `Prior.follows_density` has shown that it is the same for any parents, so those are held fixed.
-    """
-    chains, draws, _ = points.shape
-    others = [x.name for x in latents.model.free_RVs if not depends([x], [rv])]
-    fixed = np.tile(points[0, 0], (chains * draws, 1))
-    known = latents.evaluate(fixed, others) if others else {}
-    columns = latents.columns[rv.name]
-    sample = Prior.of(latents).completed(known, {}, chains * draws, rng)[:, columns]
-    if not sample.size:
-        return np.zeros(chains), 0.0
-    log_prior = latents.function([latents.model.logp(vars=[rv])])
-
-    def value(values: np.ndarray) -> np.ndarray:
-        whole = np.tile(points[0, 0], (values.shape[0] * values.shape[1], 1))
-        whole[:, columns] = values.reshape(len(whole), -1)
-        within_one_turn = (latents.canonical(whole) == whole).all(axis=1)
-        [density] = log_prior(whole)
-        density = np.where(within_one_turn & (density < np.inf), density, -np.inf)
-        return density.reshape(values.shape[:2])
-
-    discrete, categories = latents.discrete[columns], latents.categories[columns]
-    density = Density(value, lambda: None, discrete, categories, tuple)
-    return log_normaliser(sample.reshape(chains, draws, -1), density, rng)
 
 
 def _warn_if_imprecise(evidence: np.ndarray) -> None:

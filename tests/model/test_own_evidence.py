@@ -16,6 +16,7 @@ from tests.helpers import conjugate, fit, planner, rough_planner
 X = np.linspace(0, 2, 12)
 Y = 0.5 + 0.6 * X + np.random.default_rng(3).normal(size=12)
 ACTIONS = {"x": [0.0, 3.0]}
+ORDERED = {"transform": pm.distributions.transforms.ordered, "initval": [0, 1]}
 
 
 def polynomial(terms, x=X, y=Y, prior=None, outcome=pm.Normal):
@@ -136,6 +137,17 @@ def test_a_constant_that_a_prior_leaves_out_does_not_count():
     assert_probabilities(planner(rivals, ACTIONS, idata=fits), evidences())
 
 
+def test_an_ordered_prior_is_normalised():
+    """The Bayes factor of a constraint is its posterior probability over its prior one."""
+    ordered = polynomial(2, prior=lambda: pm.Normal("c", shape=2, **ORDERED))
+    mean, covariance = conjugate(np.eye(2), np.vander(X, 2, increasing=True), Y)
+    holds = stats.norm.sf(0, mean @ [-1, 1], np.sqrt(covariance @ [-1, 1] @ [-1, 1]))
+    sample = np.random.default_rng(0).multivariate_normal(mean, covariance, 40_000)
+    fits = {"free": polynomial_fit(2), "ordered": fit(c=sample[np.diff(sample)[:, 0] > 0][:4000])}
+    rivals = ip.compare_models({"free": polynomial(2), "ordered": ordered})
+    assert_probabilities(planner(rivals, ACTIONS, idata=fits), np.log([1, holds / 0.5]))
+
+
 def test_counts_with_a_simplex_and_a_discrete_latent():
     counts, tables = np.array([5, 2, 1]), np.array([[0.6, 0.3, 0.1], [0.3, 0.3, 0.4]])
     with pm.Model() as free:
@@ -199,7 +211,6 @@ def censored(name, mean, observed):
     return pm.Censored(name, pm.Normal.dist(mean), lower=Y.min(), observed=observed)
 
 
-ORDERED = {"transform": pm.distributions.transforms.ordered, "initval": [0, 1]}
 REFUSED = {
     "different observations of 'y'": {"y": Y + 1},
     "different observations of 'y'.": {"x": X[::-1]},
@@ -208,7 +219,8 @@ REFUSED = {
     "counts or censored": {"outcome": censored},
     "improper prior on 'c'": {"prior": lambda: pm.Flat("c", shape=2)},
     "the Potential 'rising'": {"prior": with_potential},
-    "may not integrate to one": {"prior": lambda: pm.Normal("c", shape=2, **ORDERED)},
+    "improper, or cannot be drawn": {"prior": lambda: pm.ICAR("c", W=np.array([[0, 1], [1, 0]]))},
+    "too little of its mass": {"prior": lambda: pm.Normal("c", [9, -9], **ORDERED)},
 }
 
 
