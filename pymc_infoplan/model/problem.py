@@ -53,6 +53,7 @@ from pymc_infoplan.model.likelihood.base import evenly_spaced
 from pymc_infoplan.model.likelihood.dependent import DependentRows
 from pymc_infoplan.model.likelihood.independent import IndependentRows
 from pymc_infoplan.model.likelihood.simulation_check import check_simulation
+from pymc_infoplan.model.parents import refuse_unlisted_parents
 from pymc_infoplan.model.peaks import true_modes
 from pymc_infoplan.model.quantities import ModelQuantities
 from pymc_infoplan.model.routes import failure, other_routes
@@ -193,6 +194,8 @@ class ModelProblem(Problem):
             [self.scored.nodes] = tuning
 
     def start(self, size: Size, rng: np.random.Generator, progressbar: bool) -> np.ndarray:
+        # Here and not in wrapping, since a study that is under way has settled this.
+        refuse_unlisted_parents(self.parts, self.setup)
         count = math.prod(size)
         if self.setup.preview and self.setup.idata is None and not self._is_prior(()):
             # These only let an `actions` function show its columns, so no sampler is run.

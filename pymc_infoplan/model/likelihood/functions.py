@@ -223,18 +223,19 @@ class Functions:
     def validity(self) -> Function:
         """Takes points and inputs, and gives two tests of the parameters, each (A, N).
 
-        The first is whether they pass PyMC's checks. The second is whether any is infinite or, for
-        a continuous outcome, zero. The distribution may then be a point mass that PyMC lets pass.
+        The first is whether they pass PyMC's checks. The second is whether any is not finite or,
+        for a continuous outcome, is zero. The distribution may then be a point mass, which those
+        checks let pass.
         """
         checks = rewriting.parameter_checks(self.terms)
+        checks += [~pt.isnan(x) for rv in self.rvs.values() for x in leaves(rv, ())]
         checks = [check for check in checks if not self._is_drawn([check])]
         given, drawn = [self.latents.point, *self.inputs], [*self.effects, *self._values]
         extremes = []
         for rv in self.rvs.values():
             for parameter in known_parts(list(leaves(rv, ())), given, drawn):
-                checks.append(~pt.isnan(parameter))
-                extremes.append(pt.isinf(parameter))
-                if not is_discrete(rv):
+                extremes.append(pt.isinf(parameter) | pt.isnan(parameter))
+                if parameter.dtype.startswith("float") and not is_discrete(rv):
                     extremes.append(pt.eq(parameter, 0))
         valid = pt.all(pt.stack([*map(pt.all, checks), np.True_]))
         extreme = pt.any(pt.stack([*map(pt.any, extremes), np.False_]))

@@ -148,7 +148,7 @@ def _where_defined(
     invalid = likelihood.predict(points, (), actions).invalid
     if invalid is None or invalid.all():
         return actions
-    return take(actions, ~invalid.all(axis=1))
+    return take(actions, np.flatnonzero(~invalid.all(axis=1)))
 
 
 def check_new_rows(

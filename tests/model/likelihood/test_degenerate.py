@@ -76,7 +76,7 @@ def test_the_score_in_a_box_is_exact():
     ids=str,
 )
 def test_every_search_keeps_off_the_edge(options):
-    plan = from_zero("LogNormal").ask(cost=lambda x, _: 0.01 + 0.001 * x["day"], **options)
+    plan = from_zero("Normal").ask(cost=lambda x, _: 0.01 + 0.001 * x["day"], **options)
     assert (plan.actions["day"] > 0).all()
     assert plan.mi > 0.05
 

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import pymc_infoplan as ip
-from tests.helpers import assert_scores, draws, planner, table_mi
+from tests.helpers import assert_scores, draws, planner, rough_planner, table_mi
 
 NONE = np.zeros(0, dtype=int)
 STAGES = ["sprouted", "flowered", "fruited"]
@@ -66,6 +66,20 @@ def test_a_prediction_concerns_the_named_outcome_alone(study):
     assert found.mean() == pytest.approx(4 * stats.beta(2, 2).moment(2), abs=0.08)
     scores = study.ask(target=ip.Predictions({"sown": [4]}, outcome="sprouted")).scores["mi"]
     assert scores.is_monotonic_increasing
+
+
+def test_an_observed_count_is_not_silently_held_fixed():
+    with pm.Model() as model:
+        share = pm.Beta("share", 2, 2)
+        sprouted = pm.Binomial("sprouted", 9, share, observed=2)
+        pm.Binomial("flowered", sprouted, share, observed=1)
+    actions = {"measure": ["flowered"]}
+    with pytest.raises(ip.ModelError, match="depends on the observed variable 'sprouted'"):
+        rough_planner(model, actions)
+    held = rough_planner(model, actions, outcomes=["flowered"])
+    assert held.predict(actions, noise=True).max() == 2
+    afresh = rough_planner(model, actions, outcomes=["sprouted", "flowered"])
+    assert afresh.predict(actions, noise=True).max() > 2
 
 
 def test_rivals_must_agree_on_what_is_measured():
