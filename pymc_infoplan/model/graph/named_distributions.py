@@ -46,10 +46,10 @@ def plain_distribution(rv: Variable, dims: Dims | None = None) -> Variable:
     op = rv.owner.op
     if _is_a(op, "Transpose"):
         return plain_distribution(rv.owner.inputs[0], dims)
-    # On PyMC 5, a censored variable is a bare clip.
+    # Up to PyMC 6.3, a censored variable is a bare clip, and may stand for its own open limit.
     if _is_a(op, "DimCensoredRV") or isinstance(getattr(op, "scalar_op", None), Clip):
         base, lower, upper = rv.owner.inputs[:3]
-        limits = [aligned(x, dims if x.ndim else ()) for x in (lower, upper)]
+        limits = [None if x is base else aligned(x, dims if x.ndim else ()) for x in (lower, upper)]
         return pm.Censored.dist(plain_distribution(base, dims), *limits)
     if _is_a(op, "DimSymbolicRandomVariable"):
         return _custom(rv, dims)
