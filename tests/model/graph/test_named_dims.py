@@ -79,7 +79,9 @@ def test_new_rows_and_rows_by_date_have_the_closed_form():
         np.testing.assert_allclose(run_density(study, action, [1, 2]), expected)
 
 
-needs_custom = pytest.mark.skipif(not hasattr(pmd, "CustomDist"), reason="this PyMC has no dims.CustomDist")
+needs_custom = pytest.mark.skipif(
+    not hasattr(pmd, "CustomDist"), reason="this PyMC has no dims.CustomDist"
+)
 LIMITS = np.array([0.0, 0.25])
 
 
