@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from pymc_infoplan.core.files import as_path
-from pymc_infoplan.core.runs import Run, Runs, as_frame, described, length, measured, plain, stack
+from pymc_infoplan.core.runs import Run, Runs, as_frame, described, length, plain, stack
 from pymc_infoplan.design.design import Design, Foreseen
 from pymc_infoplan.design.forecast import Forecast
 from pymc_infoplan.design.search import Choice
@@ -324,7 +324,7 @@ def plan_of(design: Design, study: Study) -> Plan:
     )
     schema, outcomes = state.belief.problem.schema, {}
     for name in schema.outcome_names:
-        action = next((run.action for run in runs if name in measured(run.action, [name])), None)
+        action = next((run.action for run in runs if name in schema.measured(run.action)), None)
         outcomes[name] = None if action is None else schema.outcome_shape(action, name)
     return Plan(
         design.singles,

@@ -25,7 +25,7 @@ from pymc_infoplan.core.jit import Kernels
 from pymc_infoplan.core.levels import Levels
 from pymc_infoplan.core.matches import Match
 from pymc_infoplan.core.rows import Rows
-from pymc_infoplan.core.runs import MEASURE, Columns, Runs
+from pymc_infoplan.core.runs import MEASURE, Columns, Runs, measured
 from pymc_infoplan.eig.predictive import Predictive
 from pymc_infoplan.errors import NotGaussian, OptionError
 from pymc_infoplan.smc.charts import Chart
@@ -167,6 +167,10 @@ class Schema(ABC):
     ) -> dict[str, np.ndarray]:
         """Validate what was measured for one checked action. Blanks are already left out."""
 
+    def measured(self, action: Mapping[str, Any]) -> Sequence[str]:
+        """Return the outcomes that an action measures, or that a block from `by_measure` does."""
+        return measured(action, self.outcome_names)
+
     def outcome_shape(self, action: Mapping[str, Any], name: str) -> tuple[int, ...]:
         """Return the shape of one outcome of a checked action."""
         return ()
@@ -278,8 +282,9 @@ class Problem(ABC):
     memoryless: bool = False
     """Whether `predict` ignores the history, so that its result serves until particles move."""
 
-    strata: np.ndarray = np.zeros(1)
-    """Log prior masses of parts of the space that each keep their own particles in every chain."""
+    own_evidence: np.ndarray | None = None
+    """(chains, strata): the log evidence of the data that the problem came with, if `strata`
+    counts it. `start` settles it, and a resumed study sets it in its place."""
 
     tuning: tuple[int, ...] = ()
     """Integers that `start` settles, and that a resumed study sets in its place."""
@@ -343,6 +348,15 @@ class Problem(ABC):
     def start(self, size: Size, rng: np.random.Generator, progressbar: bool) -> np.ndarray:
         """Return the first points of a study."""
         return self.draw((), size, rng, progressbar)
+
+    @property
+    def strata(self) -> np.ndarray:
+        """Log masses, before any run, of parts of the space that each keep their own particles."""
+        return np.zeros(1)
+
+    def first_particles(self, points: np.ndarray) -> Particles:
+        """Return the particles before any run, given their points."""
+        return Particles.equally_weighted(points, self.strata)
 
     def prepare(
         self, points: np.ndarray, runs: Runs, targeted: bool, rng: np.random.Generator

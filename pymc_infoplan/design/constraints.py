@@ -29,6 +29,8 @@ class Constraints:
     """That of the target. Unless it is 0, costs divide the scores, and must be positive."""
     failures: Failures = field(default_factory=Failures)
     ordering: Ordering | None = None
+    defined: Callable[[Columns], np.ndarray] | None = None
+    """Gives the actions of a Box at which the model predicts an outcome, if that is not all."""
 
     def refuse_arrays(self, names: Sequence[str]) -> None:
         """Raise if one of these is an array, which fits only the list it was made for."""
@@ -83,6 +85,8 @@ class Constraints:
         spared = self.failures.spare(table.columns)
         if self.ordering is not None:
             spared &= self.ordering.ranks(table.columns) > self.ordering.after
+        if self.defined is not None:
+            spared &= self.defined(table.columns)
         if self.allowed is None:
             return spared
         mask = self.evaluate("allowed", table)

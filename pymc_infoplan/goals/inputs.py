@@ -10,7 +10,6 @@ from scipy.spatial import KDTree
 from pymc_infoplan.core.runs import MEASURE, Columns, length, take
 from pymc_infoplan.eig.part import Part
 from pymc_infoplan.eig.predictive import Predictive
-from pymc_infoplan.errors import OutcomeError
 from pymc_infoplan.posterior.belief import Belief
 
 SPLITS = 16
@@ -18,13 +17,12 @@ SPLITS = 16
 
 
 def predicted(belief: Belief, points: np.ndarray, actions: Columns) -> Predictive:
-    """Return what points predict for actions that agree in `measure`, if they have that column."""
+    """Return what points predict for inputs: of one outcome alone, if `measure` names one."""
     problem, history = belief.problem, belief.history
-    try:
+    if MEASURE not in actions or len(problem.schema.measured(actions)) == 1:
         return problem.predict(points, history, actions, whole=True)
-    except OutcomeError:  # it depends on another outcome
-        rest = {name: column for name, column in actions.items() if name != MEASURE}
-        return Part(problem.predict(points, history, rest, whole=True), actions[MEASURE][0])
+    rest = {name: column for name, column in actions.items() if name != MEASURE}
+    return Part(problem.predict(points, history, rest or actions, whole=True), actions[MEASURE][0])
 
 
 @dataclass(frozen=True)

@@ -249,7 +249,7 @@ class PredictionScorer(InformationScorer):
 
         def score(index: np.ndarray) -> Estimate:
             block, points, weights = take(actions, index), reference.points, reference.weights
-            predictive = predicted(belief, points, block)
+            predictive = belief.problem.predict(points, belief.history, block, whole=True)
             if predictive.invalid is None:
                 return reference.scored(predictive, self.seed)
             if len(index) > 1:
@@ -258,7 +258,8 @@ class PredictionScorer(InformationScorer):
             self.most_invalid = max(self.most_invalid, int(np.sum(invalid & (weights > 0))))
             valid = _without(invalid, points, weights, block, "candidate")
             own = Reference(belief, self.inputs, self.rough, *valid)
-            return own.scored(predicted(belief, own.points, block), self.seed)
+            predictive = belief.problem.predict(own.points, belief.history, block, whole=True)
+            return own.scored(predictive, self.seed)
 
         blocks = blocks_of(actions, reference.block)
         parts = self._each(score, blocks, ("seconds", length(actions), self.rough, "predictions"))

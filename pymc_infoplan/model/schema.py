@@ -35,6 +35,9 @@ class ModelSchema(Schema):
         for run in self.own:
             self.check_outcome(run.action, run.outcome)
 
+    def measured(self, action: Mapping[str, Any]) -> Sequence[str]:
+        return self.likelihood.with_parents(super().measured(action))
+
     def outcome_shape(self, action: Mapping[str, Any], name: str) -> tuple[int, ...]:
         return self.likelihood.expects(action, name)[0]
 
@@ -96,9 +99,9 @@ class ModelSchema(Schema):
     def check_outcome(
         self, action: Mapping[str, Any], outcome: Mapping[str, Any]
     ) -> dict[str, np.ndarray]:
-        if MEASURE in action and list(outcome) != [action[MEASURE]]:
+        if MEASURE in action and set(outcome) != set(names := self.measured(action)):
             raise OutcomeError(
-                f"The action measures {action[MEASURE]!r}, but the outcome has {listed(outcome)}."
+                f"The action measures {listed(names)}, but the outcome has {listed(outcome)}."
             )
         return {
             name: as_numbers(

@@ -31,7 +31,6 @@ from pymc_infoplan.model.graph.latents import Latents, constant_value
 from pymc_infoplan.model.graph.rewriting import depends
 from pymc_infoplan.model.graph.row_axis import OwnValues
 from pymc_infoplan.model.graph.snapshot import detach, unpickled
-from pymc_infoplan.model.levels.resizing import resize
 from pymc_infoplan.model.likelihood.base import Likelihood
 from pymc_infoplan.model.likelihood.dependent import DependentRows
 from pymc_infoplan.model.likelihood.independent import IndependentRows
@@ -71,15 +70,13 @@ class Wrapped:
 
 
 def wrap(pickled: bytes, setup: Setup) -> Wrapped:
-    """Take apart a copy of a model, with the levels and the discrepancies that the study adds."""
+    """Take apart a copy of a model, which has the study's levels, and add its discrepancies."""
     example = {
         name: column
         for name, column in setup.example.items()
         if name not in (MEASURE, *setup.ignored)
     }
     model = unpickled(pickled)
-    for levels in setup.levels:
-        resize(model, levels, example if setup.likelihood is None else ())
     if not setup.bases:
         return _wrap(model, setup, example)
     plain = wrap(pickled, replace(setup, bases=())).likelihood

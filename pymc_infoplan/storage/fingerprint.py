@@ -54,10 +54,12 @@ def fingerprint(
 
 
 def difference(record: Mapping[str, Any], points: np.ndarray, problem: Problem) -> str | None:
-    """Give a problem the saved tuning, and return the respect in which it differs, if it does."""
+    """Give a problem what `start` settled, and return the respect in which it differs, if any."""
     if len(record["tuning"]) != len(problem.tuning):
         return "its kind, or the number of its models"
     problem.tuning, saved = tuple(record["tuning"]), record["fingerprint"]
+    if "own_evidence" in record:
+        problem.own_evidence = np.array(record["own_evidence"])
     try:
         probes, history = (decode_runs(record[x], problem.schema) for x in ("probes", "history"))
     except InfoplanError as error:

@@ -162,7 +162,7 @@ def _restored(record: Record, arrays: Arrays, problem: Problem, settings: Settin
         record["seed"],
         updates,
         tuple(Step.from_row(step) for step in record["steps"]),
-        first=Particles.equally_weighted(first, problem.strata),
+        first=problem.first_particles(first),
         previous=record["previous"] and particles("previous"),
         was_refreshed=record["was_refreshed"],
     )

@@ -53,6 +53,8 @@ def encoded(study: Study, autosave: bool, whole: bool) -> bytes:
         "probes": values.encode_runs(probes),
         "fingerprint": fingerprint(belief.problem, points, probes, belief.history),
     }
+    if (own_evidence := belief.problem.own_evidence) is not None:
+        record["own_evidence"] = own_evidence.tolist()
     if study.spec.setup.levels:
         record["levels"] = values.encode_levels(study.spec.setup.levels)
     if (table := study.spec.setup.data) is not None:

@@ -12,7 +12,7 @@ import pandas as pd
 from pymc_infoplan.core.discrepancy import Discrepancy
 from pymc_infoplan.core.labels import as_series, check_order
 from pymc_infoplan.core.rows import ROW, Rows, row_index
-from pymc_infoplan.core.runs import RESERVED, Columns, action_at, by_measure, measured, take
+from pymc_infoplan.core.runs import RESERVED, Columns, action_at, by_measure, take
 from pymc_infoplan.design.ahead.planning import MAX_HORIZON
 from pymc_infoplan.design.box import Box, Ranges
 from pymc_infoplan.design.carry import Carries, check_sources, following
@@ -232,7 +232,7 @@ class Specification:
             Ordering(name, schema.labels_of(name)).check(example, list(self.carries))
         firsts = [action_at(example, index[0]) for index in by_measure(example)]
         names = schema.outcome_names
-        shapes = {x: schema.outcome_shape(a, x) for a in firsts for x in measured(a, names)}
+        shapes = {x: schema.outcome_shape(a, x) for a in firsts for x in schema.measured(a)}
         check_sources(self.carries, example, shapes)
         following(self.carries, take(example, slice(3)), {}, names)
         if self.carries and self.discrepancy is not None:

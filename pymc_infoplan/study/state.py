@@ -115,7 +115,7 @@ class State:
     ) -> "State":
         """Return the state before any run. `size` is the number of chains and of draws."""
         points = problem.start(size, stream(seed, 0, Purpose.START), settings.progressbar)
-        particles = Particles.equally_weighted(points, problem.strata)
+        particles = problem.first_particles(points)
         return cls(Belief(problem, particles, (), settings), seed)
 
     @property

@@ -10,6 +10,7 @@ call them take one, and only pass it on.
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from pymc_infoplan.design.ahead.branches import Outline
 from pymc_infoplan.design.batches import choose, read_method
 from pymc_infoplan.design.box import Box, Ranges
 from pymc_infoplan.design.constraints import Constraints
+from pymc_infoplan.design.defined import Defined, where_defined
 from pymc_infoplan.design.design import Design, Request
 from pymc_infoplan.design.failures import Failures
 from pymc_infoplan.design.forecast import Forecast
@@ -197,13 +199,18 @@ class Study:
 
     def choose(self, view: View, order: Order) -> Design:
         """Return the design for a call of `Planner.ask`."""
+        offer = self.offer(view(self), order.actions, order.carried)
+        search = partial(self._choose, view, order, offer)
+        return where_defined(search, self.belief, offer.candidates)
+
+    def _choose(self, view: View, order: Order, offer: Offer, defined: Defined | None) -> Design:
         method, planner = read_method(order.method), view(self)
-        offer = self.offer(planner, order.actions, order.carried)
         candidates, rng = offer.candidates, self.state.rng(Purpose.ASK)
 
         def constraints(picks: Picks) -> Constraints:
             seen = view(self.ahead(picks)) if picks else planner
-            return self.constraints(seen, order.cost, order.allowed, offer.failures)
+            found = self.constraints(seen, order.cost, order.allowed, offer.failures)
+            return replace(found, defined=defined)
 
         request = self.request(order.batch, constraints, offer.used)
         if order.actions is not None:

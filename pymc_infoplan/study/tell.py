@@ -16,7 +16,6 @@ from pymc_infoplan.core.runs import (
     action_at,
     described,
     failure_in,
-    measured,
     stack,
 )
 from pymc_infoplan.design.box import Box
@@ -139,7 +138,7 @@ def checked_action(schema: Schema, action: Mapping[str, Any]) -> dict[str, Any]:
 def checked_run(schema: Schema, action: Mapping[str, Any], outcome: Any, run_id: Any) -> Run:
     """Return one action and its outcome as a run, which has no cost yet."""
     checked = checked_action(schema, action)
-    names = measured(checked, schema.outcome_names)
+    names = schema.measured(checked)
     if isinstance(outcome, pd.Series) and set(outcome.index) & set(names):
         outcome = dict(outcome)
     if not isinstance(outcome, Mapping):

@@ -8,7 +8,7 @@ mean over them.
 
 import numpy as np
 
-from pymc_infoplan.core.runs import Columns, action_at, by_measure, length, measured, take
+from pymc_infoplan.core.runs import Columns, action_at, by_measure, length, take
 from pymc_infoplan.design.ahead.valuers import Valuer
 from pymc_infoplan.design.carry import Carries, finite_rows, following
 from pymc_infoplan.eig.estimator import simulated
@@ -78,6 +78,7 @@ class Paths:
         if not typical.all():
             flat = np.where(typical[:, None], flat, draws[np.arange(count), paths])
         places = predictive.named(np.arange(predictive.size, dtype=float), 0)
-        found = {x: flat[:, places[x].astype(int)] for x in measured(actions, self.names)}
+        names = belief.problem.schema.measured(actions)
+        found = {x: flat[:, places[x].astype(int)] for x in names}
         whole = [x for x in found if self.count > 1 and np.all(found[x] == np.round(found[x]))]
         return found | {name: found[name].astype(int) for name in whole}

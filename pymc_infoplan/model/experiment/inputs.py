@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -142,7 +143,7 @@ class Input:
         positions = "" if self.only_labels else f", or a position from 0 to {len(labels) - 1}"
         return f"one of the labels {listed(labels)}{positions}{self.why}"
 
-    @property
+    @cached_property
     def _ambiguous(self) -> bool:
         labels = self.labels or ()
         return not self.only_labels and any(
