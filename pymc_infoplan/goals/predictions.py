@@ -305,11 +305,11 @@ class PredictionScorer(Scorer):
         return reference
 
     def __call__(self, actions: Columns) -> Estimate:
-        reference = self._reference
+        reference, problem, history = self._reference, self.belief.problem, self.belief.history
 
         def score(index: np.ndarray) -> Estimate:
             block = take(actions, index)
-            predict = partial(predicted, self.belief, actions=block)
+            predict = partial(problem.predict, history=history, actions=block, whole=True)
             predictive = predict(reference.points)
             if predictive.invalid is not None and len(index) > 1:
                 return concatenate([score(index[i : i + 1]) for i in range(len(index))])

@@ -10,6 +10,7 @@ call them take one, and only pass it on.
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -32,6 +33,7 @@ from pymc_infoplan.problem import Problem
 from pymc_infoplan.search.ahead import planning
 from pymc_infoplan.search.ahead.branches import Outlook
 from pymc_infoplan.search.batches import choose
+from pymc_infoplan.search.defined import Defined, where_defined
 from pymc_infoplan.search.design import Design
 from pymc_infoplan.search.spaces import Space
 from pymc_infoplan.study import course, options, retracing
@@ -203,13 +205,18 @@ class Study:
 
     def choose(self, view: View, order: Order) -> Design:
         """Return the design for a call of `Planner.ask`."""
+        offer = self.offer(view(self), order.actions, order.carried)
+        search = partial(self._choose, view, order, offer)
+        return where_defined(search, self.belief, offer.candidates)
+
+    def _choose(self, view: View, order: Order, offer: Offer, defined: Defined | None) -> Design:
         planner, rng = view(self), self.state.rng(Purpose.ASK)
-        offer = self.offer(planner, order.actions, order.carried)
         candidates, back_ends = offer.candidates, self.back_ends(order.method, rng)
 
         def constraints(picks: Picks) -> Constraints:
             seen = view(self.ahead(picks)) if picks else planner
-            return self.constraints(seen, order.cost, order.allowed, offer.failures)
+            found = self.constraints(seen, order.cost, order.allowed, offer.failures)
+            return replace(found, defined=defined)
 
         rules = Rules(order.batch, constraints, offer.used, self.problem.schema.check_actions)
         if order.actions is not None:

@@ -11,7 +11,7 @@ from functools import cache
 
 import numpy as np
 
-from pymc_infoplan.core.runs import Columns, action_at, by_measure, length, measured, take
+from pymc_infoplan.core.runs import Columns, action_at, by_measure, length, take
 from pymc_infoplan.design.carry import Carries, finite_rows, following, repeated
 from pymc_infoplan.eig.estimator import simulated
 from pymc_infoplan.eig.outcomes import tail_heavy_edges
@@ -148,7 +148,8 @@ class Paths:
     ) -> Columns:
         """Return the states after outcomes (A, Y). If `whole`, counts are given as integers."""
         places = predictive.named(np.arange(predictive.size, dtype=float), 0)
-        outcomes = {x: flat[:, places[x].astype(int)] for x in measured(actions, self.names)}
+        names = self.belief.problem.schema.measured(actions)
+        outcomes = {x: flat[:, places[x].astype(int)] for x in names}
         for name, values in outcomes.items():
             if whole and np.all(values == np.round(values)):
                 outcomes[name] = values.astype(int)
