@@ -27,6 +27,10 @@ import pymc as pm
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from pymc_infoplan.capabilities import (
+    OfOneModel,
+)
+from pymc_infoplan.core.combinations import Feature, refuse_clashes
 from pymc_infoplan.core.compat import as_result
 from pymc_infoplan.core.discrepancy import Discrepancy
 from pymc_infoplan.core.files import Files, as_path
@@ -226,7 +230,7 @@ class Planner:
         size, seed = options.read_size(chains, draws), seed_from(random_seed)
         constraints = options.read_constraints(cost, allowed, repeat, explore)
         self._attach(Files.for_new_study(path))
-        settings.estimator.check(size[0], target is not None)
+        settings.estimator.check(size[0])
         functions: dict[str, Any] = {"likelihood": likelihood, "sampler": sampler, "move": move}
         setup = Setup({}, outcomes=outcomes, data=options.read_data(data), **functions)
         function = actions if callable(actions) else None
@@ -243,9 +247,9 @@ class Planner:
         spec = with_bases(with_columns(spec, model), model)
         problem = spec.wrap(model, idata)
         candidates = spec.checked_candidates(problem)
+        refuse_clashes(spec.features | problem.features | settings.estimator.features)
         goal = goal_for(problem, target, candidates)
         check_candidates(problem.schema, candidates, goal)
-        settings.estimator.check(size[0], not goal.all_latents)
         self._study = Study(spec, goal, candidates, State.started(problem, settings, size, seed))
         goal.at(self._state.belief)
         checks.check_chains(self._state.belief)
@@ -862,6 +866,8 @@ class Planner:
         >>> [rv.name for rv in planner.to_model().observed_RVs]
         ['y_told', 'y']
         """
+        self._study.refuse(Feature.TO_MODEL)
+        assert isinstance(self._problem.quantities, OfOneModel)
         return self._problem.quantities.to_model(self._state.belief.history)
 
     @property

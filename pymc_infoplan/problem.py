@@ -11,7 +11,7 @@ it understands, and the runs told so far. Shapes below use
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
@@ -21,30 +21,23 @@ import pandas as pd
 import xarray as xr
 
 from pymc_infoplan.core.categories import Categories
-from pymc_infoplan.core.discrepancy import Basis, Discrepancy
+from pymc_infoplan.core.combinations import Feature, Features, present
+from pymc_infoplan.core.discrepancy import Basis
 from pymc_infoplan.core.jit import Kernels
 from pymc_infoplan.core.levels import Levels
 from pymc_infoplan.core.matches import Match
 from pymc_infoplan.core.rows import Rows
 from pymc_infoplan.core.runs import MEASURE, Columns, Runs, measured
 from pymc_infoplan.eig.predictive import Predictive
-from pymc_infoplan.errors import NotGaussian, OptionError
-from pymc_infoplan.smc.charts import Chart
-from pymc_infoplan.smc.modes import Modes
+from pymc_infoplan.errors import OptionError
 from pymc_infoplan.smc.particles import Particles, Size
-from pymc_infoplan.smc.walk import Density
 
 Conditional = Callable[[np.ndarray, Runs, int, np.random.Generator], np.ndarray]
-Extend = Callable[[np.ndarray, np.random.Generator], np.ndarray]
-"""Takes points (N, D) to those of a problem with more levels, whose latents it draws."""
 
 
 @dataclass(frozen=True)
 class Setup:
-    """The planner's options that only a problem can interpret; None where not given.
-
-    A problem raises `OptionError` for any that it has no use for.
-    """
+    """The planner's options that only a problem can interpret; None where not given."""
 
     example: Columns
     """Some candidates, not yet checked, which show the names and shapes of an action."""
@@ -72,12 +65,18 @@ class Setup:
     """The columns of `data` for which an action outside the table has been warned of. All copies
     of a setup share it, so that rivals and added levels do not repeat the warning."""
 
-    def refuse(self, subject: str, *names: str) -> None:
-        """Raise if any of these options was given, since they make no sense for `subject`."""
-        for name in names:
-            if getattr(self, name) is not None:
-                shown = "ip.Rows" if name == "rows" else f"{name}="
-                raise OptionError(f"{shown} makes no sense for {subject}. Leave it out.")
+    @property
+    def features(self) -> Features:
+        options = {
+            Feature.ROWS: self.rows,
+            Feature.LIKELIHOOD: self.likelihood,
+            Feature.OUTCOMES: self.outcomes,
+            Feature.DATA: self.data,
+            Feature.IDATA: self.idata,
+            Feature.SAMPLER: self.sampler,
+            Feature.MOVE: self.move,
+        }
+        return present({feature: value is not None for feature, value in options.items()})
 
 
 @dataclass(frozen=True)
@@ -91,58 +90,6 @@ class Target:
     sample_conditional: Conditional | None = None
     """``f(points, history, count, rng)`` takes equally weighted points (N, D) and returns
     (P, count, D): for P of them, posterior draws that share its value of the target."""
-
-
-@dataclass(frozen=True)
-class Space:
-    """The posterior of one stratum, as a density that can be searched and integrated."""
-
-    columns: slice
-    """Where its numbers lie in a particle."""
-    size: int
-    density: Density
-    log_likelihood: Callable[[np.ndarray], np.ndarray]
-    """Points (N, size) to the part of the log density that told runs give, (N,)."""
-    find_modes: Callable[[np.ndarray, np.random.Generator], Modes]
-    """Searches from some given points (N, size), and from fresh ones."""
-    is_prior: bool
-    """Whether the density before any run is a prior, with no data or constraints."""
-    canonical: Callable[[np.ndarray], np.ndarray]
-    """Points (..., size) to the form that has density: angles within one turn."""
-
-
-@dataclass(frozen=True)
-class Effects:
-    """The K Normal effects of a model's hierarchies, with their priors once non-centred."""
-
-    columns: np.ndarray
-    mean: np.ndarray
-    sd: np.ndarray
-    log_spreads: Callable[[np.ndarray], np.ndarray]
-    """Points (N, D) to the logs (N, K) of what the effects are multiplied by."""
-
-
-@dataclass(frozen=True)
-class Smooth:
-    """What a Gaussian approximation needs of a posterior, beside its particles."""
-
-    density: Density
-    measured: Sequence[Mapping[str, Any]]
-    """The actions whose outcomes it holds, as far as they are known."""
-    non_centred: Chart | None
-    """The coordinates in which its centred hierarchies are not."""
-    effects: Effects | None
-
-
-@dataclass(frozen=True)
-class Process:
-    """New outcomes that are jointly Normal given a particle, as in a Gaussian process."""
-
-    moments: Callable[[np.ndarray, Sequence[Columns]], Iterator[tuple[np.ndarray, np.ndarray]]]
-    """Takes points and tables of A actions in all. For n points at a time, it yields the outcomes'
-    mean (n, A) and covariance (n, A, A)."""
-    noise: Callable[[np.ndarray, Columns], np.ndarray]
-    """Takes points and actions, and gives the variance (N, A) that two replicates do not share."""
 
 
 class Schema(ABC):
@@ -215,13 +162,17 @@ class Schema(ABC):
         """Return every label that an input takes, as checked actions hold it; none for a number."""
         return self.outcome_names if name == MEASURE else ()
 
+    def check_reach(self, actions: Columns) -> None:
+        """Warn of checked actions at which predictions are surer than they should be."""
+        return
+
     def rows(self) -> Columns:
         """Return the candidates that `ip.Rows` stands for."""
         raise OptionError("ip.Rows needs a planner that was made with it.")
 
     def read_levels(self, given: Mapping[str, Any]) -> Levels:
         """Validate the arguments of `Planner.add_levels`."""
-        raise OptionError("add_levels needs a planner for a PyMC model, or for rival ones.")
+        raise NotImplementedError
 
 
 class Quantities(ABC):
@@ -262,10 +213,7 @@ class Quantities(ABC):
 
     def choices(self, name: str) -> tuple[pd.Index, Callable[[np.ndarray], np.ndarray]]:
         """Return the K choices along a utility's axis, and a function from points to (N, K)."""
-        raise OptionError(
-            "ip.Decision needs a PyMC model, or rival ones, with a variable for the utility. A "
-            "gene network has none."
-        )
+        raise NotImplementedError
 
     def sample(self, particles: Particles, rng: np.random.Generator) -> np.ndarray:
         """Return equally weighted points (chains, draws, D), for `variables` to read."""
@@ -282,28 +230,19 @@ class Quantities(ABC):
             "experiment= too, or leave truth out; a comparison also takes {'model': name}."
         )
 
-    def log_likelihood(self, points: np.ndarray, history: Runs) -> xr.Dataset:
-        """Return the log likelihood of each observation, along `labels.SAMPLE` first."""
-        raise OptionError(
-            "log_likelihood=True needs a planner that wraps one PyMC model. To cross-validate "
-            "rival models, tell this planner's history to a planner for each."
-        )
-
-    def to_model(self, history: Runs) -> Any:
-        """Return a `pm.Model` conditioned on the history."""
-        raise OptionError("to_model() needs a planner that wraps one PyMC model.")
-
 
 class Problem(ABC):
     """The density of particles, and the outcomes that they predict.
 
     A study calls `start` once. For each `ask` it calls `predict`. For each `tell` it calls
-    `log_likelihood`, then `move` whenever the weights have grown uneven, and last `spaces` and
-    `warnings` to check the result.
+    `log_likelihood`, then `move` whenever the weights have grown uneven, and last `warnings`.
+    What only some problems can do is in `capabilities.py`.
     """
 
     schema: Schema
     quantities: Quantities
+    features: Features = frozenset()
+    """What kind of problem it is, as far as that limits what it can be combined with."""
 
     discrete: bool = False
     """Whether independent draws can be equal. If not, equal particles are taken for copies."""
@@ -393,7 +332,7 @@ class Problem(ABC):
     def prepare(
         self, points: np.ndarray, runs: Runs, targeted: bool, rng: np.random.Generator
     ) -> None:
-        """Build whatever an update by runs like these may need, and with `targeted` `smooth` too.
+        """Build whatever an update by runs like these may need, and with `targeted` a plan too.
 
         `points` (K, n, D) holds a few of each stratum. The runs may be imagined, so a move of the
         user's must not get them.
@@ -401,53 +340,9 @@ class Problem(ABC):
         self.log_likelihood(points.reshape(-1, points.shape[2]), runs, ())
         self.move(points, (), runs, np.ones(len(points)), rng)
 
-    def with_levels(self, levels: Levels, history: Runs) -> tuple["Problem", Extend]:
-        """Return the problem with levels that its schema has read. `history` keeps its density."""
-        raise NotImplementedError
-
-    def bases(
-        self, settings: Discrepancy, inputs: Columns, weights: np.ndarray, others: Columns
-    ) -> tuple[Basis, ...]:
-        """Return discrepancies that the model cannot express over weighted `inputs`.
-
-        They must also serve at the actions `others`.
-        """
-        raise OptionError(
-            "discrepancy= needs a planner for one PyMC model. In a comparison, add a more flexible "
-            "rival instead; a gene network has options of its own."
-        )
-
-    def check_reach(self, actions: Columns) -> None:
-        """Warn of checked actions at which predictions are surer than they should be."""
-        return
-
-    def check_predicts(self, user: str) -> None:
-        """Raise unless new outcomes are independent given a particle, or else a `process`."""
-        if not self.memoryless:
-            raise OptionError(
-                f"{user} cannot be used with a gene network, or with rival models whose rows "
-                "depend on each other."
-            )
-
-    def process(self, history: Runs) -> Process | None:
-        """Return the joint distribution of new outcomes, if they depend on each other."""
-        return None
-
     def for_target(self) -> "Problem":
         """Return the problem as it would be had `Setup.targeted` been true."""
         return self
-
-    def fewest(self, history: Runs) -> int | None:
-        """Return how few particles will do midway through an update to these runs; None for all."""
-        return None
-
-    def spaces(self, history: Runs) -> list[Space]:
-        """Return each stratum's posterior, if points are numbers with a density."""
-        return []
-
-    def smooth(self, history: Runs) -> Smooth:
-        """Return the posterior as a smooth density, or raise `NotGaussian`."""
-        raise NotGaussian("rival models and networks are discrete")
 
     def warnings(self, points: np.ndarray, runs: Runs) -> list[str]:
         """Return warnings about runs just told, given some posterior points (N, D)."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pymc_infoplan.core.combinations import Features
 from pymc_infoplan.eig.estimate import Estimate
 from pymc_infoplan.eig.predictive import Predictive
 from pymc_infoplan.errors import ModelError
@@ -48,8 +49,12 @@ class Estimator(ABC):
         """Return an estimator that simulates `factor` times as many outcomes, if it can."""
         return self.simulating(int(OUTCOMES * self.effort * factor))
 
-    def check(self, chains: int, has_target: bool) -> None:  # noqa: B027
-        """Raise if this estimator cannot serve such a planner."""
+    @property
+    def features(self) -> Features:
+        return frozenset()
+
+    def check(self, chains: int) -> None:  # noqa: B027
+        """Raise if this estimator cannot work with so many chains."""
 
 
 def simulated(predictive: Predictive, sources: np.ndarray, seed: int) -> np.ndarray:

@@ -16,6 +16,7 @@ from typing import Literal
 import numpy as np
 from scipy import special
 
+from pymc_infoplan.core.combinations import Feature, Features
 from pymc_infoplan.core.resampling import relative_weights
 from pymc_infoplan.eig.catoni import catoni, newton
 from pymc_infoplan.eig.estimate import Estimate, batched
@@ -59,15 +60,14 @@ class NestedEstimator(Estimator):
             if getattr(self, name) not in allowed:
                 raise OptionError(f"{name} must be one of {allowed}; got {getattr(self, name)!r}.")
 
-    def check(self, chains: int, has_target: bool) -> None:
+    @property
+    def features(self) -> Features:
+        return frozenset({Feature.NESTED})
+
+    def check(self, chains: int) -> None:
         if chains % 2:
             raise OptionError(
                 f"NestedEstimator splits the chains in half, so chains must be even; got {chains}."
-            )
-        if has_target:
-            raise OptionError(
-                "NestedEstimator measures information about all latents. For a target or a "
-                "comparison of models, use the default estimator."
             )
 
     def _mean(self, terms: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from pymc_infoplan.core.combinations import Feature, Features, present
 from pymc_infoplan.design.box import Box
 from pymc_infoplan.design.tables import Table
 from pymc_infoplan.goals.criterion import Criterion
@@ -35,6 +36,10 @@ class Aim(ABC):
     def _arguments(self) -> Mapping[str, Any]:
         """Return the keywords that make it again: plain values, arrays, tables, a Box or aims."""
 
+    @abstractmethod
+    def _features(self) -> Features:
+        """Return what it is, as far as that limits what it can be combined with."""
+
     def _shown(self) -> Names:
         """Return what `expected_sd` and the course plot show; None for the free variables."""
         return None
@@ -55,6 +60,12 @@ def goal_for(problem: Problem, target: Aim | Names, candidates: Table | Box) -> 
         return target._goal(problem, candidates)
     whole = problem.quantities.target(target) is None
     return Information() if whole else TargetInformation(copy.copy(target))
+
+
+def features_of(target: Aim | Names) -> Features:
+    """Return the features that ``target=`` brings."""
+    own = target._features() if isinstance(target, Aim) else frozenset()
+    return own | present({Feature.TARGET: target is not None})
 
 
 def shown_by(target: Aim | Names) -> Names:

@@ -7,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 
+from pymc_infoplan.core.combinations import Feature, Features
 from pymc_infoplan.eig.estimate import Estimate, chance_of_best
 from pymc_infoplan.eig.value.stakes import Valuation
 from pymc_infoplan.errors import NotGaussian, OptionError
@@ -60,6 +61,9 @@ class Decision(Aim):
     def _goal(self, problem: Problem, candidates: Any) -> "ValueOfInformation":
         problem.quantities.choices(self.utility)
         return ValueOfInformation(self.utility)
+
+    def _features(self) -> Features:
+        return frozenset({Feature.DECISION})
 
     def _arguments(self) -> Mapping[str, Any]:
         return {"utility": self.utility}

@@ -10,12 +10,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special
 
+from pymc_infoplan.capabilities import (
+    Process,
+    process_of,
+)
 from pymc_infoplan.core.resampling import systematic
 from pymc_infoplan.core.runs import Columns, blocks_of, length, take
 from pymc_infoplan.eig.means import means_of
 from pymc_infoplan.goals.inputs import Inputs, Sample, predicted, sampled
 from pymc_infoplan.posterior.belief import Belief
-from pymc_infoplan.problem import Process
 
 SCOUTED = 2048
 """How many inputs are looked at."""
@@ -51,7 +54,10 @@ def focused(belief: Belief, inputs: Inputs, count: int, seed: int) -> tuple[Inpu
 
 def _surveyed(belief: Belief, given: Inputs, threshold: float) -> _Survey:
     particles, seed = belief.particles, len(belief.history)
-    (inputs, sample), process = given.some(SCOUTED, seed), belief.problem.process(belief.history)
+    (inputs, sample), process = (
+        given.some(SCOUTED, seed),
+        process_of(belief.problem, belief.history),
+    )
     count, size = (SCOUTS, BLOCK) if process is None else (PROCESS_SCOUTS, PROCESS_BLOCK)
     scouts = systematic(particles.weights.ravel() / particles.chains, count, 0.5)
     points, above = np.asfortranarray(particles.flat[scouts]), np.empty(len(inputs.weights))

@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.stats import qmc
 
+from pymc_infoplan.core.combinations import Feature, Features, present
 from pymc_infoplan.core.labels import aligned, as_series, check_order
 from pymc_infoplan.core.rows import ROW
 from pymc_infoplan.core.runs import MEASURE, RESERVED, Columns, action_at, by_measure, length, take
@@ -95,8 +96,14 @@ class Predictions(Aim):
         weights = weights / weights.max()
         return np.asarray(weights / weights.sum())
 
+    def _features(self) -> Features:
+        own = {
+            Feature.PREDICTIONS_AT_CANDIDATES: self._inputs is None,
+            Feature.THRESHOLD: self._threshold is not None,
+        }
+        return present(own) | {Feature.PREDICTIONS}
+
     def _goal(self, problem: Problem, candidates: Table | Box) -> PredictiveInformation:
-        problem.check_predicts("ip.Predictions")
         given = candidates if self._inputs is None else self._inputs
         (columns, weights), threshold = weighted_inputs(self, problem, candidates), self._threshold
         if threshold is not None:

@@ -15,6 +15,10 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from pymc_infoplan.capabilities import (
+    Process,
+    process_of,
+)
 from pymc_infoplan.core.resampling import systematic
 from pymc_infoplan.core.runs import Columns, action_at, blocks_of, by_measure, length, take
 from pymc_infoplan.eig import binning, dependence
@@ -34,7 +38,6 @@ from pymc_infoplan.goals.variances import SummedLosses
 from pymc_infoplan.goals.wanted import Outcomes, Wanted, outcomes_of
 from pymc_infoplan.posterior.belief import Belief
 from pymc_infoplan.posterior.gaussian import Neighbourhood
-from pymc_infoplan.problem import Process
 
 MAX_INPUTS = SCOUTED
 """How many points stand for a Box."""
@@ -58,7 +61,7 @@ class PredictiveInformation(Criterion):
     most_draws = 64
 
     def scorer(self, belief: Belief, seed: int, rough: bool = False) -> Scorer:
-        if (process := belief.problem.process(belief.history)) is not None:
+        if (process := process_of(belief.problem, belief.history)) is not None:
             return ProcessScorer(belief, seed, rough, self.inputs, process)
         return PredictionScorer(belief, seed, rough, self.inputs)
 

@@ -12,8 +12,8 @@ runs make is replaced by the change in A.
 
 import numpy as np
 
+from pymc_infoplan.capabilities import Effects
 from pymc_infoplan.posterior.gaussian import Neighbourhood
-from pymc_infoplan.problem import Effects
 
 
 def given(roots: np.ndarray, axes: np.ndarray) -> np.ndarray:

@@ -13,12 +13,13 @@ from functools import cached_property, partial
 import numpy as np
 from scipy import stats
 
+from pymc_infoplan.core.combinations import Feature, refuse_clashes
 from pymc_infoplan.core.resampling import systematic
 from pymc_infoplan.core.runs import Columns, take
 from pymc_infoplan.eig.estimate import RESOLVED_FROM, Estimate, average
 from pymc_infoplan.eig.estimator import Estimator
 from pymc_infoplan.eig.predictive import Predictive
-from pymc_infoplan.errors import ModelError, NotGaussian, OptionError
+from pymc_infoplan.errors import ModelError, NotGaussian
 from pymc_infoplan.goals.criterion import Approximation, Criterion, Reach
 from pymc_infoplan.goals.gaussian import Covariances
 from pymc_infoplan.goals.reweighted import Gain
@@ -52,6 +53,14 @@ class TargetInformation(Criterion):
         target = belief.problem.quantities.target(self.names)
         assert target is not None
         return target
+
+    def at(self, belief: Belief) -> Criterion:
+        target, particles = self._target(belief), belief.particles
+        if target.sample_conditional is None:
+            weights = particles.weights.ravel() / particles.chains
+            if bins_of(target, particles.flat, weights) is None:
+                refuse_clashes({Feature.SEVERAL_NUMBERS, *belief.problem.features})
+        return self
 
     def gain(self, belief: Belief, points: np.ndarray) -> Gain | None:
         target = self._target(belief)
@@ -205,8 +214,7 @@ class TargetScorer(ParticleScorer):
         return bool(np.any(within > 1e-7 * stats.iqr(values[:, 0], axis=0)))
 
     def _conditional_draws(self, count: int) -> np.ndarray:
-        if self.target.sample_conditional is None:
-            raise OptionError("This target has too many values to be scored. Choose a scalar.")
+        assert self.target.sample_conditional is not None
         if count not in self._conditional:
             rng = np.random.default_rng([self.seed, count])
             sample = self.points[systematic(self.weights.ravel(), len(self.points), rng.random())]

@@ -14,12 +14,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from pymc_infoplan.core.combinations import Feature, Features, present
 from pymc_infoplan.core.labels import aligned
 from pymc_infoplan.core.runs import Columns
 from pymc_infoplan.design.box import Box
 from pymc_infoplan.design.tables import Table
 from pymc_infoplan.errors import ModelError, NotGaussian, OptionError, listed, name_list
-from pymc_infoplan.goals.aim import Aim, Names, goal_for, predictions_in
+from pymc_infoplan.goals.aim import Aim, Names, features_of, goal_for, predictions_in
 from pymc_infoplan.goals.criterion import Approximation, Criterion, Reach
 from pymc_infoplan.goals.gaussian import Covariances
 from pymc_infoplan.goals.inputs import Inputs, mean_outcomes
@@ -77,6 +78,13 @@ class Variance(Aim):
     def _arguments(self) -> Mapping[str, Any]:
         return {"target": self._target, "weights": self._weights}
 
+    def _features(self) -> Features:
+        own = {
+            Feature.VARIANCE_OF_ALL: self._target is None,
+            Feature.VARIANCE_OF_PREDICTIONS: isinstance(self._target, Predictions),
+        }
+        return present(own) | features_of(self._target)
+
     def _shown(self) -> Names:
         return None if isinstance(self._target, Predictions) else self._target
 
@@ -86,11 +94,6 @@ class Variance(Aim):
     def _goal(self, problem: Problem, candidates: Table | Box) -> "SummedVariance":
         information = goal_for(problem, self._target, candidates)
         if isinstance(information, PredictiveInformation):
-            if information.inputs.threshold is not None or not problem.memoryless:
-                raise OptionError(
-                    "ip.Variance takes predictions of a mean, with no threshold, and not those of "
-                    "gp.Marginal, whose function is no latent. Use ip.Predictions alone."
-                )
             return SummedVariance(information, inputs=information.inputs.some(MANY_INPUTS, 0)[0])
         labels = problem.quantities.elements(self._shown())[0]
         weights = np.ones(len(labels))
@@ -149,6 +152,7 @@ class SummedVariance(Criterion):
         return np.asarray(weights @ (values - weights @ values) ** 2)
 
     def at(self, belief: Belief) -> Criterion:
+        self.about.at(belief)  # a plan states its information too
         return replace(self, present=self.present * self._variances(belief).sum() or 1.0)
 
     def gain(self, belief: Belief, points: np.ndarray) -> Gain:

@@ -18,10 +18,10 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.scalar import Mul
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
+from pymc_infoplan.capabilities import Effects
 from pymc_infoplan.model.graph.distributions import is_random
 from pymc_infoplan.model.graph.latents import Latents
 from pymc_infoplan.model.graph.rewriting import INDEXING, depends
-from pymc_infoplan.problem import Effects
 from pymc_infoplan.smc.charts import Chart
 
 LOCATION_SCALE = (pm.Normal, pm.StudentT, pm.Laplace, pm.Cauchy, pm.Logistic, pm.Gumbel)

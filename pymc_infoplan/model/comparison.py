@@ -11,6 +11,13 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from pymc_infoplan.capabilities import (
+    Extend,
+    HasDensity,
+    Stratum,
+    TakesLevels,
+)
+from pymc_infoplan.core.combinations import Feature, present
 from pymc_infoplan.core.levels import Levels
 from pymc_infoplan.core.runs import Columns, Runs
 from pymc_infoplan.eig.mixture import Mixture
@@ -21,11 +28,11 @@ from pymc_infoplan.model.comparison_schema import ComparisonSchema
 from pymc_infoplan.model.own_data import check_comparable, has_data
 from pymc_infoplan.model.own_evidence import own_log_evidence
 from pymc_infoplan.model.problem import ModelProblem
-from pymc_infoplan.problem import Extend, Problem, Setup, Space
+from pymc_infoplan.problem import Problem, Setup
 from pymc_infoplan.smc.particles import Particles, Size
 
 
-class Comparison(Problem):
+class Comparison(Problem, HasDensity, TakesLevels):
     """Each model keeps its own particles in every chain, however improbable it becomes.
 
     `prior` holds the models' probabilities after their own data. If it is None, they are equal
@@ -48,9 +55,12 @@ class Comparison(Problem):
         ends = np.cumsum([1, *(len(x.latents.initial) for x in members.values())]).tolist()
         self.blocks, self.width = list(map(slice, ends, ends[1:])), ends[-1]
         self.memoryless = all(member.memoryless for member in members.values())
+        self.features = present(
+            {Feature.RIVALS: True, Feature.DEPENDENT_RIVALS: not self.memoryless}
+        )
         schemas = {name: member.schema for name, member in members.items()}
         self.schema: ComparisonSchema = ComparisonSchema(schemas, setup)
-        self.quantities = ComparisonQuantities(self)
+        self.quantities = ComparisonQuantities(members, self.blocks, self.split)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Comparison, (self.members, self._prior, self._setup, self.own_evidence)
@@ -142,7 +152,7 @@ class Comparison(Problem):
             values[rows] = member.log_likelihood(points[rows, block], runs, history)
         return values
 
-    def spaces(self, history: Runs) -> list[Space]:
+    def spaces(self, history: Runs) -> list[Stratum]:
         pairs = zip(self.members.values(), self.blocks, strict=True)
         return [replace(member.spaces(history)[0], columns=block) for member, block in pairs]
 

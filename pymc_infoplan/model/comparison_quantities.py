@@ -1,8 +1,7 @@
 """Rival models' particles as variables: the model's index, and ``name::variable`` for each."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -13,20 +12,20 @@ from pymc_infoplan.core.resampling import systematic
 from pymc_infoplan.core.runs import Runs
 from pymc_infoplan.errors import OptionError, listed
 from pymc_infoplan.model.level_sets import ANCHORS
+from pymc_infoplan.model.problem import ModelProblem
 from pymc_infoplan.problem import Quantities, Target
 from pymc_infoplan.smc.particles import Particles
 
-if TYPE_CHECKING:
-    from pymc_infoplan.model.comparison import Comparison
-
 MODEL = "model"
+
+Split = Callable[[np.ndarray], Iterator[tuple[ModelProblem, slice, np.ndarray]]]
 
 
 class ComparisonQuantities(Quantities):
     """The default target is which model is right."""
 
-    def __init__(self, problem: "Comparison") -> None:
-        self.problem, self.members, self.blocks = problem, problem.members, problem.blocks
+    def __init__(self, members: dict[str, ModelProblem], blocks: list[slice], split: Split) -> None:
+        self.members, self.blocks, self.split = members, blocks, split
         self.strata = pd.Index(list(self.members), name=MODEL)
         self._common = set.intersection(*(set(x.latents.names) for x in self.members.values()))
         self._common -= {MODEL}
@@ -71,7 +70,7 @@ class ComparisonQuantities(Quantities):
 
         def utilities(points: np.ndarray) -> np.ndarray:
             values = np.empty((len(points), len(labels)))
-            for member, block, rows in self.problem.split(points):
+            for member, block, rows in self.split(points):
                 values[rows] = found[member][1](points[rows, block])
             return values
 
@@ -80,7 +79,7 @@ class ComparisonQuantities(Quantities):
     def _shared(self, names: Sequence[str], points: np.ndarray) -> np.ndarray:
         """Return a scalar that every model has, each point's from its own model, (N, 1)."""
         values = np.empty((len(points), 1))
-        for member, block, rows in self.problem.split(points):
+        for member, block, rows in self.split(points):
             known = len(names) == 1 and names[0] in member.latents.names
             found = member.latents.evaluate(points[rows, block], names) if known else {}
             if not known or found[names[0]].ndim > 1:
@@ -96,7 +95,10 @@ class ComparisonQuantities(Quantities):
     ) -> np.ndarray:
         models = np.sort(points[:, 0])[systematic(np.ones(len(points)), ANCHORS, rng.random())]
         copies = np.stack([rng.choice(points[points[:, 0] == k], count) for k in models])
-        return self.problem.move(copies, history, (), np.ones(ANCHORS), rng)[0]
+        for member, block, rows in self.split(copies[:, 0]):
+            own = copies[rows, :, block]
+            copies[rows, :, block], _ = member.move(own, history, (), np.ones(len(rows)), rng)
+        return copies
 
     def sample(self, particles: Particles, rng: np.random.Generator) -> np.ndarray:
         points = particles.resampled(rng)

@@ -6,9 +6,11 @@ from typing import Any
 
 import pymc as pm
 
+from pymc_infoplan.core.combinations import Feature, present, refuse_clashes
 from pymc_infoplan.core.levels import Levels
 from pymc_infoplan.core.runs import Columns
 from pymc_infoplan.errors import InfoplanWarning, ModelError
+from pymc_infoplan.model.base import BaseProblem
 from pymc_infoplan.model.columns.lifting import lift_columns
 from pymc_infoplan.model.columns.source import SourceTable
 from pymc_infoplan.model.experiment.inputs import Column, Input, data_inputs
@@ -46,9 +48,8 @@ def with_data(snapshot: bytes, setup: Setup) -> bytes:
     """
     model = unpickled(snapshot)
     if setup.data is not None and not setup.preview:
-        setup.refuse("data=, whose columns are the actions", "rows", "likelihood")
-        if any(map(Column.of, model.data_vars)):
-            setup.refuse("a Bambi model, which has its own data frame", "data")
+        is_bambis = any(map(Column.of, model.data_vars))
+        refuse_clashes(setup.features | present({Feature.BAMBI: is_bambis}))
         outcomes = [setup.outcomes] if isinstance(setup.outcomes, str) else setup.outcomes or ()
         lift_columns(model, setup.data, setup.example, outcomes)
     elif getattr(model, "held_bounds", None):
@@ -58,7 +59,7 @@ def with_data(snapshot: bytes, setup: Setup) -> bytes:
     return pickled(model)
 
 
-def problem_for(model: Any, setup: Setup) -> ModelProblem:
+def problem_for(model: Any, setup: Setup) -> BaseProblem:
     """Return the problem that one model poses."""
     snapshot = with_data(snapshot_of(model), setup)
     refitted = is_pymc_model(model) and is_refitted(model)

@@ -8,6 +8,9 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
+from pymc_infoplan.capabilities import (
+    OfOneModel,
+)
 from pymc_infoplan.core.runs import Runs, as_numbers
 from pymc_infoplan.errors import OptionError, OutcomeError, listed
 from pymc_infoplan.model.graph.latents import constant_value, labelled
@@ -22,7 +25,7 @@ from pymc_infoplan.problem import Quantities, Target
 from pymc_infoplan.smc.walk import Density
 
 
-class ModelQuantities(Quantities):
+class ModelQuantities(Quantities, OfOneModel):
     """`density` gives the posterior after some runs."""
 
     def __init__(self, parts: Wrapped, density: Callable[[Runs], Density]) -> None:

@@ -1,8 +1,7 @@
 """A model whose prior only its own sampler knows, such as one with BART.
 
 Such a prior has no density, so particles cannot be moved under it. They are reweighted by each run,
-and when their effective number falls, the sampler draws them afresh given all runs so far. Whatever
-else would need the density is left out or refused.
+and when their effective number falls, the sampler draws them afresh given all runs so far.
 """
 
 import dataclasses
@@ -12,19 +11,16 @@ from collections.abc import Sequence
 import numpy as np
 import pymc as pm
 
-from pymc_infoplan.core.discrepancy import Basis, Discrepancy
-from pymc_infoplan.core.levels import Levels
-from pymc_infoplan.core.runs import Columns, Runs
-from pymc_infoplan.errors import ModelError, NotGaussian, OptionError
-from pymc_infoplan.model.problem import ModelProblem
+from pymc_infoplan.core.combinations import Feature
+from pymc_infoplan.core.runs import Runs
+from pymc_infoplan.errors import ModelError
+from pymc_infoplan.model.base import BaseProblem
 from pymc_infoplan.model.quantities import ModelQuantities
 from pymc_infoplan.model.start import sampling
 from pymc_infoplan.model.start.from_fit import trusted_points
 from pymc_infoplan.model.start.prior import is_trees
-from pymc_infoplan.problem import Extend, Smooth, Space, Target
+from pymc_infoplan.problem import Target
 from pymc_infoplan.smc.particles import Size
-
-WHY = "a model with BART, whose prior only its own sampler knows"
 
 
 def is_refitted(model: pm.Model) -> bool:
@@ -32,21 +28,17 @@ def is_refitted(model: pm.Model) -> bool:
     return any(map(is_trees, model.free_RVs))
 
 
-class RefittedProblem(ModelProblem):
+class RefittedProblem(BaseProblem):
     """Each update is one step of reweighting, and its move is a new fit."""
 
-    kernels = ()
+    features = frozenset({Feature.BART})
     tempers = False
     chain_tolerance = 0.5  # the worst of many sites, from a sampler that changes few trees a step
     chain_remedy = "BART's sampler mixes slowly: use more draws, or a sampler= that tunes longer."
 
     def _wrap(self, checked: bool) -> None:
-        self.setup.refuse(WHY, "move")
         super()._wrap(checked)
         self.quantities = _Quantities(self.parts, self._density)
-
-    def _is_prior(self, history: Runs) -> bool:
-        return False
 
     def _fitted(self, size: Size, rng: np.random.Generator) -> np.ndarray:
         model, count = self.quantities.conditioned(()), math.prod(size)
@@ -83,23 +75,6 @@ class RefittedProblem(ModelProblem):
         self, points: np.ndarray, runs: Runs, targeted: bool, rng: np.random.Generator
     ) -> None:
         self.log_likelihood(points[0], runs, ())
-
-    def fewest(self, history: Runs) -> None:
-        return None
-
-    def spaces(self, history: Runs) -> list[Space]:
-        return []
-
-    def smooth(self, history: Runs) -> Smooth:
-        raise NotGaussian("BART's prior has no density")
-
-    def with_levels(self, levels: Levels, history: Runs) -> tuple[ModelProblem, Extend]:
-        raise OptionError(f"add_levels cannot be used with {WHY}. Declare the levels in the model.")
-
-    def bases(
-        self, settings: Discrepancy, inputs: Columns, weights: np.ndarray, others: Columns
-    ) -> tuple[Basis, ...]:
-        raise OptionError(f"discrepancy= cannot be used with {WHY}. BART is flexible already.")
 
 
 class _Quantities(ModelQuantities):

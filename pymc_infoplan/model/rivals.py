@@ -10,6 +10,7 @@ import pandas as pd
 import pymc as pm
 from numpy.typing import ArrayLike
 
+from pymc_infoplan.core.combinations import Feature, refuse_clashes
 from pymc_infoplan.core.labels import in_order
 from pymc_infoplan.core.runs import MEASURE
 from pymc_infoplan.errors import ModelError, OptionError, UnusedInputs, listed
@@ -20,7 +21,7 @@ from pymc_infoplan.model.graph.snapshot import unpickled
 from pymc_infoplan.model.plain import is_pymc_model
 from pymc_infoplan.model.preparing import snapshot_of, with_data
 from pymc_infoplan.model.problem import ModelProblem
-from pymc_infoplan.model.refitting import WHY, is_refitted
+from pymc_infoplan.model.refitting import is_refitted
 from pymc_infoplan.problem import Problem, ProblemSource, Setup
 
 
@@ -66,10 +67,7 @@ def compare_models(
                 f"Expected a name without '::' and a pm.Model; got {name!r}: {model!r}."
             )
         if is_pymc_model(model) and is_refitted(model):
-            raise ModelError(
-                f"{name!r} is {WHY}. Its evidence would be too rough to compare. Tell the same "
-                "runs to a planner for each model, and use az.compare."
-            )
+            refuse_clashes({Feature.BART, Feature.RIVALS})
     masses = None if prior is None else _read_prior(prior, list(models))
     return ModelComparison({name: snapshot_of(x) for name, x in models.items()}, masses)
 

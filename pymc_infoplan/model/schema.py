@@ -8,11 +8,13 @@ import pandas as pd
 
 from pymc_infoplan.core.levels import Levels
 from pymc_infoplan.core.rows import ROW
-from pymc_infoplan.core.runs import MEASURE, Columns, action_at, as_numbers
-from pymc_infoplan.errors import ActionError, ModelError, OptionError, OutcomeError, listed
+from pymc_infoplan.core.runs import MEASURE, Columns, action_at, as_numbers, described, length, take
+from pymc_infoplan.errors import ActionError, ModelError, OptionError, OutcomeError, listed, warn
 from pymc_infoplan.model.columns.source import SourceTable
+from pymc_infoplan.model.discrepancy.basis import is_far
 from pymc_infoplan.model.experiment.inputs import Column
 from pymc_infoplan.model.levels.reading import read_levels
+from pymc_infoplan.model.likelihood.base import evenly_spaced
 from pymc_infoplan.model.likelihood.censoring import limits_at
 from pymc_infoplan.model.wrapping import Wrapped
 from pymc_infoplan.problem import Schema, Setup
@@ -54,6 +56,17 @@ class ModelSchema(Schema):
 
     def censoring_limits(self, action: Mapping[str, Any], name: str) -> np.ndarray | None:
         return limits_at(self.likelihood, action, name)
+
+    def check_reach(self, actions: Columns) -> None:
+        some = take(actions, evenly_spaced(length(actions), 4096))
+        for basis in self._setup.bases:
+            if (far := np.flatnonzero(is_far(basis, self.likelihood.encode(some)))).size:
+                return warn(
+                    f"{described(action_at(some, far[0]))} lies outside the inputs that the "
+                    "discrepancy was set up for, so it fades there, and predictions are too sure. "
+                    "Let the candidates or ip.Predictions cover it; in a study under way, save, "
+                    "and load with rebuild=True."
+                )
 
     def labels_of(self, name: str) -> Sequence[Any]:
         spec = self.likelihood.inputs.get(name)

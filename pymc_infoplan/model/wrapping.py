@@ -107,10 +107,8 @@ def _wrap(model: pm.Model, setup: Setup, example: Columns) -> Wrapped:
         nothing = Experiment({}, {}, {})
         return Wrapped(latents, IndependentRows(latents, {}, lambda _: nothing, nothing), (), [])
     if setup.rows is not None:
-        setup.refuse("ip.Rows, which names its outcome", "likelihood", "outcomes")
         return _wrap_rows(model, setup.rows, not setup.targeted)
     if setup.likelihood is not None:
-        setup.refuse("a model with likelihood=, which names its outcomes", "outcomes")
         return _wrap_function(model, setup.likelihood, example, read)
     _check_inputs(model, setup, example)
     measured = setup.example.get(MEASURE)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from pymc_infoplan.core.combinations import refuse_clashes
 from pymc_infoplan.errors import ModelError, OptionError, fraction
 from pymc_infoplan.networks import results
 from pymc_infoplan.networks.graph_prior import read_graph_prior
@@ -207,8 +208,7 @@ class GeneNetwork(ProblemSource):
         return table[table["probability"] > threshold]
 
     def _problem(self, setup: Setup) -> NetworkProblem:
-        options = ("rows", "likelihood", "outcomes", "data", "idata", "sampler", "move")
-        setup.refuse("a gene network", *options)
+        refuse_clashes(setup.features | NetworkProblem.features)
         if self._prior is None:
             rows = len(self._samples.observational)
             raise ModelError(

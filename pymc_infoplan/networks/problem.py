@@ -11,6 +11,7 @@ from itertools import permutations
 import numpy as np
 import xarray as xr
 
+from pymc_infoplan.core.combinations import Feature
 from pymc_infoplan.core.labels import SAMPLE
 from pymc_infoplan.core.runs import Columns, Runs
 from pymc_infoplan.errors import OptionError, listed
@@ -39,6 +40,7 @@ class NetworkProblem(Problem):
     samples: Samples
     """The network's own data."""
 
+    features = frozenset({Feature.NETWORK})
     discrete = True
     chain_tolerance = 0.02  # at even odds, chains whose probabilities span about 0.25
     chain_remedy = "Make the GeneNetwork with a larger effort, or use more draws."
@@ -110,8 +112,7 @@ class NetworkQuantities(Quantities):
         self.problem, self.genes = problem, problem.schema.outcome_names
 
     def target(self, names: str | Sequence[str] | None) -> None:
-        if names is not None:
-            raise OptionError("target= makes no sense for a gene network. Leave it out.")
+        return None
 
     def variables(
         self,

@@ -13,11 +13,16 @@ from functools import cached_property
 import numpy as np
 from scipy import special
 
+from pymc_infoplan.capabilities import (
+    Stratum,
+    spaces_of,
+)
 from pymc_infoplan.core.progress import progress, step_of
 from pymc_infoplan.core.resampling import systematic
 from pymc_infoplan.core.runs import Run, Runs
 from pymc_infoplan.posterior.belief import Belief
-from pymc_infoplan.problem import Problem, Space
+from pymc_infoplan.posterior.updater import Updater
+from pymc_infoplan.problem import Problem
 from pymc_infoplan.smc.bridge import log_normaliser
 from pymc_infoplan.smc.jumps import jumped
 from pymc_infoplan.smc.modes import Modes, searchable
@@ -50,7 +55,7 @@ def last_search(steps: Sequence[tuple[int, int]]) -> int:
     return searched
 
 
-def _points(particles: Particles, k: int, space: Space) -> np.ndarray:
+def _points(particles: Particles, k: int, space: Stratum) -> np.ndarray:
     """Return the populations of stratum k, in its own columns."""
     return particles.points[particles.stratum(k)][..., space.columns]
 
@@ -64,14 +69,10 @@ def _pooled(points: np.ndarray, log_evidence: np.ndarray, rng: np.random.Generat
 
 
 @dataclass(eq=False)
-class Auditor:
-    """Audits the beliefs that derive from one set of first particles, `origin`.
-
-    What it keeps is a function of those and of the runs, so a resumed study finds it again.
-    """
+class Auditor(Updater):
+    """The updater for a problem that has a density."""
 
     problem: Problem
-    origin: Particles
     _found: tuple[Run, dict[int, Modes]] | None = None
     _watched: dict[int, tuple[Modes, int, Run, np.ndarray]] = field(default_factory=dict)
     """By stratum: modes, a number of runs, the last of those, and the log densities given them."""
@@ -79,7 +80,6 @@ class Auditor:
     def observe(
         self, before: Belief, runs: Runs, steps: Sequence[tuple[int, int]], rng: np.random.Generator
     ) -> tuple[Belief, SMCInfo]:
-        """Return the belief after more runs, mended. `steps` is as for `last_search`."""
         if before.settings.resample_below == 0:
             return before.observe(runs, rng)  # the user wants weights alone
         with progress("Updating", 1 + AUDIT_SHARE, before.settings.progressbar) as advance:
@@ -101,9 +101,8 @@ class Auditor:
     def recounted(
         self, belief: Belief, old: Particles, rng: np.random.Generator
     ) -> tuple[Belief, bool]:
-        """Mend particles drawn in place of `old`. Also return whether the evidence was checked."""
         spaces = self._spaces(belief.history)
-        checked = bool(spaces) and all(spaces)
+        checked = all(spaces)
         for k, space in enumerate(spaces):
             if space and belief.particles.strata_log_evidence[k] > -np.inf:
                 starts = np.concatenate([_points(x, k, space) for x in (self.origin, old)])
@@ -114,11 +113,11 @@ class Auditor:
                 checked &= counted is not None
         return belief, checked
 
-    def _spaces(self, runs: Runs) -> list[Space | None]:
+    def _spaces(self, runs: Runs) -> list[Stratum | None]:
         """Return each stratum's posterior, or None where it has too many dimensions."""
         return [
             space if searchable(space.size, self.origin.draws) else None
-            for space in self.problem.spaces(runs)
+            for space in spaces_of(self.problem, runs)
         ]
 
     @cached_property
@@ -149,7 +148,7 @@ class Auditor:
         self,
         belief: Belief,
         k: int,
-        space: Space,
+        space: Stratum,
         modes: Modes,
         recount: bool,
         rng: np.random.Generator,
@@ -185,7 +184,7 @@ class Auditor:
             later.memo.take_over(belief.memo)
         return later, gained and counted is None
 
-    def _neglected(self, modes: Modes, belief: Belief, k: int, space: Space) -> Modes:
+    def _neglected(self, modes: Modes, belief: Belief, k: int, space: Stratum) -> Modes:
         """Return the modes of a stratum that hold far less of some chain's weight than is due."""
         particles = belief.particles
         rows, evidence = particles.stratum(k), particles.strata_log_evidence[k]
@@ -206,7 +205,7 @@ class Auditor:
         held = np.einsum("kpn,pn->kp", inside, np.exp(weights)).min(axis=1)
         return modes[held < due[sparse] / 2]
 
-    def _heights(self, modes: Modes, belief: Belief, k: int, space: Space) -> np.ndarray:
+    def _heights(self, modes: Modes, belief: Belief, k: int, space: Stratum) -> np.ndarray:
         """Return the log density at each mode. Only the runs since the last call are evaluated."""
         history = belief.history
         known, count, last, heights = self._watched.get(k) or (None, 0, None, 0.0)
@@ -221,7 +220,7 @@ class Auditor:
         return np.asarray(found)
 
     def _counted(
-        self, particles: Particles, k: int, space: Space, slack: float, rng: np.random.Generator
+        self, particles: Particles, k: int, space: Stratum, slack: float, rng: np.random.Generator
     ) -> tuple[Particles | None, bool]:
         """Return the particles with the better of their evidence and a bridge estimate, if any.
 
@@ -253,6 +252,6 @@ class Auditor:
         if after.particles.total_log_evidence == -np.inf:
             return False
         k = int(np.argmax(after.particles.masses))
-        space = self.problem.spaces(before.history)[k]
+        space = spaces_of(self.problem, before.history)[k]
         old, new = (space.density.value(_points(x.particles, k, space)) for x in (before, after))
         return bool(np.median(old) - np.median(new) < FARTHEST)

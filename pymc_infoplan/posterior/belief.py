@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from pymc_infoplan.capabilities import (
+    HasDensity,
+)
 from pymc_infoplan.core.progress import Advance, progress
 from pymc_infoplan.core.runs import Run, Runs, described, stack
 from pymc_infoplan.eig.estimator import Estimator, simulated
@@ -65,7 +68,7 @@ class Belief:
             settings.temper and problem.tempers,
             rng,
             advance,
-            problem.fewest((*history, *runs)),
+            problem.fewest((*history, *runs)) if isinstance(problem, HasDensity) else None,
         )
         later = Belief(problem, particles, (*history, *runs), settings)
         if problem.memoryless and particles.points is self.particles.points:

@@ -4,6 +4,10 @@ from collections import defaultdict
 
 import numpy as np
 
+from pymc_infoplan.capabilities import (
+    process_of,
+    spaces_of,
+)
 from pymc_infoplan.core.resampling import ess_fraction, logsumexp, systematic
 from pymc_infoplan.core.runs import MEASURE, Run, Runs, described, stack
 from pymc_infoplan.errors import ModelError, listed, warn
@@ -23,7 +27,7 @@ limits grow as Monte Carlo error does where there are fewer particles than the d
 
 def check_untargeted(belief: Belief) -> None:
     """Warn if a plan about all latents would leave out what the study is likely to be for."""
-    if belief.problem.process(belief.history) is not None:
+    if process_of(belief.problem, belief.history) is not None:
         warn(
             "The function is summed out of this model, as in gp.Marginal, so with no target the "
             "plans learn only its hyperparameters. To learn the function, pass "
@@ -90,7 +94,7 @@ def _overflowed(before: Belief, after: Belief, runs: Runs) -> bool:
     The likelihood then falls below all bounds on the way from a good particle to a failed one.
     """
     problem, rng = before.problem, np.random.default_rng(0)
-    if not (spaces := problem.spaces(())):
+    if not (spaces := spaces_of(problem, ())):
         return False
 
     def log_likelihood(points: np.ndarray) -> np.ndarray:
@@ -198,7 +202,7 @@ def check_refreshed(belief: Belief, recounted: bool) -> None:
     """Warn of whatever is doubtful about particles that were drawn anew."""
     check_chains(belief)
     doubtful = _evidence_doubt(belief) > 1
-    if not recounted and (doubtful or belief.problem.spaces(())):
+    if not recounted and (doubtful or spaces_of(belief.problem, ())):
         warn(
             "The particles are new, but the evidence could not be estimated from them, so "
             "log_evidence and model_probabilities are as they were. If those matter, start a "

@@ -21,6 +21,9 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from pymc_infoplan.capabilities import (
+    HasGradients,
+)
 from pymc_infoplan.core.runs import (
     MEASURE,
     Columns,
@@ -73,6 +76,8 @@ class Frame:
         rng: np.random.Generator,
         most: int = MAX_POINTS,
     ) -> None:
+        if not isinstance(belief.problem, HasGradients):
+            raise NotGaussian("the posterior has no smooth density")
         self.belief, self.smooth = belief, belief.problem.smooth(belief.history)
         particles, self.size = belief.particles, belief.particles.flat.shape[1]
         if self.size > MAX_LATENTS:

@@ -15,9 +15,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pymc_infoplan.capabilities import (
+    Stratum,
+    spaces_of,
+)
 from pymc_infoplan.core.resampling import systematic
 from pymc_infoplan.posterior.belief import Belief
-from pymc_infoplan.problem import Space
 from pymc_infoplan.smc.modes import MAX_COLUMNS
 from pymc_infoplan.smc.particles import Particles
 from pymc_infoplan.smc.walk import Density
@@ -54,7 +57,7 @@ def with_tails(
     Of the `tried` points, those with a high stake are more often kept, with a lower weight.
     """
     particles = belief.particles
-    spaces = belief.problem.spaces(belief.history)
+    spaces = spaces_of(belief.problem, belief.history)
     if not spaces or max(space.size for space in spaces) > MAX_COLUMNS:
         return WithTails(particles, np.zeros(len(particles.flat), dtype=bool))
     rng = np.random.default_rng(len(belief.history))
@@ -113,7 +116,7 @@ def _highest(particles: Particles, points: np.ndarray, stakes: np.ndarray) -> np
 
 def _sample(
     particles: Particles,
-    spaces: Sequence[Space],
+    spaces: Sequence[Stratum],
     count: int,
     towards: np.ndarray | None,
     rng: np.random.Generator,

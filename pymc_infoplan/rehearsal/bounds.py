@@ -11,6 +11,9 @@ follows the particles, so both are tight. Wrong particles widen the gap and neve
 import numpy as np
 from scipy import special
 
+from pymc_infoplan.capabilities import (
+    spaces_of,
+)
 from pymc_infoplan.core.runs import Runs
 from pymc_infoplan.errors import ModelError, warn
 from pymc_infoplan.posterior.belief import Belief
@@ -29,7 +32,7 @@ def why_no_bounds(belief: Belief, rng: np.random.Generator) -> str:
     if belief.history:
         return "the planner has been told outcomes, so its truths are not from a normalised prior"
     points = belief.particles.flat
-    spaces = belief.problem.spaces(())
+    spaces = spaces_of(belief.problem, ())
     if len(spaces) != 1 or spaces[0].density.discrete.any():
         return "the latents have no density over the real numbers"
     if not spaces[0].is_prior:

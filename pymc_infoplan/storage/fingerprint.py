@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from pymc_infoplan.capabilities import (
+    spaces_of,
+)
 from pymc_infoplan.core.runs import Runs
 from pymc_infoplan.errors import InfoplanError, listed
 from pymc_infoplan.problem import Problem
@@ -127,6 +130,6 @@ def _close(saved: Any, found: Any, relative: float, absolute: float) -> bool:
 def canonical(problem: Problem, points: np.ndarray) -> np.ndarray:
     """Return saved points (..., D) in the form that has density."""
     points = points.copy()
-    for space in problem.spaces(()):
+    for space in spaces_of(problem, ()):
         points[..., space.columns] = space.canonical(points[..., space.columns])
     return points

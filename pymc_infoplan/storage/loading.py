@@ -72,7 +72,7 @@ def resumed(
             f"The model does not fit the actions of the study in {name}, so it differs from the "
             f"saved one. {error}"
         ) from error
-    settings.estimator.check(saved["chains"], not goal.all_latents)
+    settings.estimator.check(saved["chains"])
     probes = None
     respect = None if rebuild else difference(record, arrays["probe_points"], problem)
     if rebuild:

@@ -3,6 +3,9 @@
 from dataclasses import replace
 from typing import Any, cast
 
+from pymc_infoplan.capabilities import (
+    TakesDiscrepancy,
+)
 from pymc_infoplan.goals.aim import predictions_in
 from pymc_infoplan.goals.prediction_target import Predictions, weighted_inputs
 from pymc_infoplan.study.options import Specification
@@ -18,6 +21,7 @@ def with_bases(spec: Specification, model: Any) -> Specification:
     target = cast(Predictions, predictions_in(spec.target) or Predictions())
     others, _ = weighted_inputs(Predictions(), problem, candidates)
     inputs, weights = weighted_inputs(target, problem, candidates)
+    assert isinstance(problem, TakesDiscrepancy)
     bases = problem.bases(spec.discrepancy, inputs, weights, others)
     spec = replace(spec, setup=replace(spec.setup, bases=bases))
     spec.check_target()

@@ -10,13 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from pymc_infoplan.capabilities import (
+    Extend,
+    TakesLevels,
+)
+from pymc_infoplan.core.combinations import Feature
 from pymc_infoplan.core.runs import Columns, described, take
 from pymc_infoplan.design.box import Box
 from pymc_infoplan.design.levels import box_with, table_with
 from pymc_infoplan.design.tables import Table
 from pymc_infoplan.errors import ActionError, InfoplanError, ModelError, OptionError
 from pymc_infoplan.goals.aim import goal_for
-from pymc_infoplan.problem import Extend, Problem, Schema
+from pymc_infoplan.problem import Problem, Schema
 from pymc_infoplan.smc.particles import Particles
 from pymc_infoplan.study.options import Specification, checked
 from pymc_infoplan.study.probes import probe_runs
@@ -31,6 +36,8 @@ def with_levels(study: Study, given: Mapping[str, Any]) -> Study:
     """Return the study after ``add_levels(**given)``."""
     if study.is_preview:
         raise OptionError("An actions function cannot add levels while the planner is being made.")
+    study.refuse(Feature.ADD_LEVELS)
+    assert isinstance(study.problem, TakesLevels)
     levels, setup = study.problem.schema.read_levels(given), study.spec.setup
     try:
         problem, extend = study.problem.with_levels(levels, study.belief.history)
@@ -40,9 +47,8 @@ def with_levels(study: Study, given: Mapping[str, Any]) -> Study:
         spec = replace(spec, setup=replace(setup, levels=(*setup.levels, levels)))
         candidates = spec.checked_candidates(problem)
         goal = goal_for(problem, spec.target, candidates)
-        study.belief.settings.estimator.check(state.origin.chains, not goal.all_latents)
         study = Study(spec, goal, candidates, state)
-        problem.check_reach(study.example)
+        problem.schema.check_reach(study.example)
         return study
     except InfoplanError as error:
         raise type(error)(f"Cannot add {levels}. {error}") from error
@@ -58,7 +64,7 @@ def _extended(state: State, problem: Problem, extend: Extend, earlier: int) -> S
     belief = replace(state.belief, problem=problem, particles=extended(state.belief.particles))
     first = state.first and extended(state.first)
     previous = state.previous and (extended(state.previous[0]), state.previous[1])
-    return replace(state, belief=belief, first=first, previous=previous, _auditor=None)
+    return replace(state, belief=belief, first=first, previous=previous, _updater=None)
 
 
 def _check_actions_keep_meaning(study: Study, after: State) -> None:

@@ -9,6 +9,7 @@ from typing import Any, cast, get_args
 import numpy as np
 import pandas as pd
 
+from pymc_infoplan.core.combinations import Feature, Features, present, refuse_clashes
 from pymc_infoplan.core.discrepancy import Discrepancy
 from pymc_infoplan.core.labels import as_series, check_order
 from pymc_infoplan.core.rows import ROW, Rows, row_index
@@ -28,7 +29,7 @@ from pymc_infoplan.errors import (
     warn,
     whole_number,
 )
-from pymc_infoplan.goals.aim import Aim, Names, default_cost
+from pymc_infoplan.goals.aim import Aim, Names, default_cost, features_of
 from pymc_infoplan.goals.decision import Decision
 from pymc_infoplan.model.preparing import problem_for
 from pymc_infoplan.posterior.belief import Settings
@@ -202,6 +203,16 @@ class Specification:
         """Whether the candidates are rows of the model that have one value each."""
         return self.rows is not None and not self.rows.again
 
+    @property
+    def features(self) -> Features:
+        own = {
+            Feature.DISCREPANCY: self.discrepancy is not None,
+            Feature.ACTIONS_FUNCTION: self.function is not None,
+            Feature.CARRY: self.carries,
+            Feature.CARRY_BY_FUNCTION: any(callable(x.next) for x in self.carries.values()),
+        }
+        return present(own) | self.setup.features | features_of(self.target)
+
     def wrap(self, model: Any, idata: Any) -> Problem:
         """Return the problem that a model, or whatever stands for one, poses for the candidates."""
         setup = replace(self.setup, example=example_of(self.candidates), rows=self.rows)
@@ -228,6 +239,7 @@ class Specification:
 
     def checked_candidates(self, problem: Problem) -> Table | Box:
         """Return the candidates in the problem's terms, if they fit it and the constraints."""
+        refuse_clashes(self.features | problem.features)
         candidates = checked(problem, self.candidates, self.rows)
         replace(self.constraints, default_cost=default_cost(self.target)).check(candidates)
         if self.carries or self.ordered is not None:
@@ -242,13 +254,3 @@ class Specification:
         shapes = {x: schema.outcome_shape(a, x) for a in firsts for x in schema.measured(a)}
         check_sources(self.carries, example, shapes)
         following(self.carries, take(example, slice(3)), {}, names)
-        if self.carries and self.discrepancy is not None:
-            raise OptionError(
-                "discrepancy= cannot be used with a Carry, since the range of states that it must "
-                "cover is not known. Put a flexible term in the model instead."
-            )
-        if self.function and any(callable(source.next) for source in self.carries.values()):
-            raise OptionError(
-                "A Carry whose next is a function cannot come from an actions function. Give the "
-                "actions as a table or a Box, and narrow them with allowed=."
-            )

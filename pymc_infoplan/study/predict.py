@@ -5,6 +5,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pymc_infoplan.capabilities import (
+    Process,
+    process_of,
+)
+from pymc_infoplan.core.combinations import Feature
 from pymc_infoplan.core.runs import Columns, action_at, described, length, take
 from pymc_infoplan.design.box import Box
 from pymc_infoplan.eig.estimator import simulated
@@ -13,7 +18,6 @@ from pymc_infoplan.errors import ActionError, OptionError
 from pymc_infoplan.goals.inputs import predicted
 from pymc_infoplan.goals.prediction_target import checked_inputs, only_outcome, read_inputs
 from pymc_infoplan.posterior.belief import Belief
-from pymc_infoplan.problem import Process
 from pymc_infoplan.study.options import flag
 from pymc_infoplan.study.state import Purpose
 from pymc_infoplan.study.study import Study
@@ -32,10 +36,10 @@ def predictions(study: Study, actions: Any, outcome: Any, noise: Any) -> xr.Data
     table = read_inputs(actions, "predict")
     if isinstance(table, Box):
         raise ActionError("predict needs a table of actions, not a Box. Use ip.grid.")
-    problem.check_predicts("predict")
+    study.refuse(Feature.PREDICT)
     columns = checked_inputs(problem, table, outcome, "predict")
     problem.schema.check_new_actions(columns)
-    problem.check_reach(columns)
+    problem.schema.check_reach(columns)
     name = only_outcome(problem, columns, "predict")
     shape, rng = (
         problem.schema.outcome_shape(action_at(columns, 0), name),
@@ -49,7 +53,7 @@ def predictions(study: Study, actions: Any, outcome: Any, noise: Any) -> xr.Data
         )
     points = problem.quantities.sample(belief.particles, rng)
     points = np.asfortranarray(points.reshape(-1, points.shape[2]))
-    if (process := problem.process(belief.history)) is not None:
+    if (process := process_of(problem, belief.history)) is not None:
         draws = _of_process(process, points, columns, noise, rng)
     else:
         blocks = np.array_split(np.arange(size[2]), -(-size[2] // BLOCK))

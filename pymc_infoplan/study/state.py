@@ -15,11 +15,16 @@ from typing import Any
 
 import numpy as np
 
+from pymc_infoplan.capabilities import (
+    HasDensity,
+)
 from pymc_infoplan.core.runs import FailedRun, Run, Runs, key
 from pymc_infoplan.core.tokens import new_token
 from pymc_infoplan.errors import OptionError
-from pymc_infoplan.posterior import audit, checks, fit
+from pymc_infoplan.posterior import checks, fit
+from pymc_infoplan.posterior.audit import Auditor
 from pymc_infoplan.posterior.belief import Belief, Settings
+from pymc_infoplan.posterior.updater import Updater
 from pymc_infoplan.problem import Problem
 from pymc_infoplan.smc.particles import Particles
 
@@ -112,7 +117,7 @@ class State:
     """Sets this study's run ids apart from those of all others, whatever their seeds."""
     upgraded_at: str | None = None
     """The `seed_stage` at which the study was read from a file that had no identity."""
-    _auditor: audit.Auditor | None = None
+    _updater: Updater | None = None
 
     @classmethod
     def started(
@@ -129,10 +134,12 @@ class State:
         return self.belief.particles if self.first is None else self.first
 
     @property
-    def auditor(self) -> audit.Auditor:
-        if self._auditor is not None and self._auditor.origin is self.origin:
-            return self._auditor
-        return audit.Auditor(self.belief.problem, self.origin)
+    def updater(self) -> Updater:
+        if self._updater is not None and self._updater.origin is self.origin:
+            return self._updater
+        if isinstance(self.belief.problem, HasDensity):
+            return Auditor(self.origin, self.belief.problem)
+        return Updater(self.origin)
 
     @property
     def log_evidence(self) -> float:
@@ -214,8 +221,8 @@ class State:
             replace(run, run_id=run.run_id or self.run_id(run.action, f"told {place}"))
             for place, run in enumerate(runs)
         ]
-        auditor, steps = self.auditor, [(step.runs, step.stages) for step in self.steps]
-        belief, report = auditor.observe(self.belief, runs, steps, self.rng(Purpose.TELL))
+        updater, steps = self.updater, [(step.runs, step.stages) for step in self.steps]
+        belief, report = updater.observe(self.belief, runs, steps, self.rng(Purpose.TELL))
         if check:
             checks.check_update(self.belief, belief, runs, report, self.rng(Purpose.CHECK))
             fit.warn_of_misfit(belief, len(runs), stream(self.seed, self.updates + 1, Purpose.FIT))
@@ -231,7 +238,7 @@ class State:
             pending=tuple(run for run in self.pending if run.run_id not in back),
             first=self.origin,
             previous=(self.belief.particles, self.updates),
-            _auditor=auditor,
+            _updater=updater,
         )
 
     def refreshed(self) -> "State":
@@ -243,7 +250,7 @@ class State:
         if not belief.history:
             checks.check_chains(belief)
             return replace(state, first=None, was_refreshed=False)
-        belief, recounted = self.auditor.recounted(belief, old, rng)
+        belief, recounted = self.updater.recounted(belief, old, rng)
         checks.check_refreshed(belief, recounted)
         *steps, last = self.steps
         gain = belief.particles.total_log_evidence - old.total_log_evidence

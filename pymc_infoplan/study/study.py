@@ -18,6 +18,7 @@ import numpy as np
 import pandas as pd
 
 from pymc_infoplan.core.categories import LABELS_OF_CODES
+from pymc_infoplan.core.combinations import Feature, present, refuse_clashes
 from pymc_infoplan.core.rows import Rows, check_single_use
 from pymc_infoplan.core.runs import Columns, Run, Runs, action_at, history_table, stack, take
 from pymc_infoplan.design.box import Box, Ranges, carries_of
@@ -103,6 +104,11 @@ class Study:
             return own.columns
         return self.problem.schema.check_actions(options.example_of(own))
 
+    def refuse(self, *features: Feature) -> None:
+        """Raise if some of the study's features and these cannot be used together."""
+        own = self.spec.features | self.problem.features | self.belief.settings.estimator.features
+        refuse_clashes(own.union(features))
+
     def with_state(self, **changes: Any) -> "Study":
         """Return the study with these fields of its state replaced."""
         return replace(self, state=replace(self.state, **changes))
@@ -111,14 +117,14 @@ class Study:
         """Return the study with another target, for one call; as it is for None."""
         if target is None or target is self.spec.target or self.is_preview:
             return self
-        study, problem = self, self.problem.for_target()
-        if problem is not self.problem:
-            study = self.with_state(belief=replace(self.belief, problem=problem))
-        goal = goal_for(problem, target, self.own_candidates)
-        self.belief.settings.estimator.check(self.state.origin.chains, not goal.all_latents)
         spec = replace(self.spec, target=target)
+        study, problem = replace(self, spec=spec), self.problem.for_target()
+        study.refuse()
+        if problem is not self.problem:
+            study = study.with_state(belief=replace(self.belief, problem=problem))
+        goal = goal_for(problem, target, self.own_candidates)
         spec.check_target()
-        return replace(study, spec=spec, goal=goal)
+        return replace(study, goal=goal)
 
     def candidates(self, planner: object, actions: Any = None) -> Table | Box:
         """Return the checked candidates for the next choice: `actions`, or else the study's own."""
@@ -199,6 +205,7 @@ class Study:
         """Return what values runs now. `method` is the user's argument."""
         pending = [run.action for run in self.state.pending]
         criterion, method = self.goal.at(self.belief), options.read_method(method)
+        self.refuse(*present({Feature.GAUSSIAN: method == "gaussian"}))
         return BackEnds(
             Question(self.belief, criterion, pending, self.state.design_seed, method), rng
         )
@@ -224,14 +231,19 @@ class Study:
             rules.first.refuse_arrays([name for name in given if given[name] is None])
         rules = rules.within(candidates, order.per, order.shared)
         horizon, earlier = self._horizon(order, offer), self._earlier()
+        asked = {
+            Feature.PER: order.per,
+            Feature.SHARED: order.shared,
+            Feature.BEYOND_BATCH: horizon > order.batch,
+            Feature.SEQUENCE_IN_BOX: horizon > 1 and isinstance(candidates, Box),
+        }
+        self.refuse(*present(asked))
         # The last step of a route, too, is chosen for the whole route's value per unit cost.
         ends_route = (
             self.spec.horizon > 1 == order.batch and earlier[1] and rules.first.cost is not None
         )
         if horizon == 1 and not ends_route:
             return choose(Space.of(candidates, rules, rng, back_ends.glance), back_ends)
-        if rules.shared and isinstance(candidates, Box):
-            raise OptionError("shared cannot be used in a Box with a horizon, ordered or a Carry.")
 
         def candidates_after(picks: Picks) -> Table | Box:
             found = self.candidates(view(self.ahead(picks)), order.actions)
@@ -275,11 +287,6 @@ class Study:
                 f"the limit for those is {planning.MAX_HORIZON}."
             )
         horizon = max(horizon, order.batch)
-        if horizon > order.batch and (order.per or order.shared):
-            raise OptionError(
-                "per and shared bind a batch, and cannot be used with a horizon beyond it. Pass "
-                "horizon=1, or write the rule as allowed=."
-            )
         if horizon > 1 and (plain := spec.carries.keys() - offer.carries.keys()):
             raise OptionError(
                 f"The actions give values for {listed(sorted(plain))}, which is carried along a "

@@ -8,6 +8,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_infoplan.capabilities import (
+    OfOneModel,
+)
+from pymc_infoplan.core.combinations import Feature, refuse_clashes
 from pymc_infoplan.core.labels import find_element
 from pymc_infoplan.core.runs import Runs
 from pymc_infoplan.errors import OptionError, listed
@@ -42,6 +46,8 @@ def _draws(state: State, names: Sequence[str] | None) -> xr.Dataset:
 def log_likelihood(state: State) -> xr.Dataset:
     """Return the log likelihood of each observation, at the draws of `posterior`."""
     quantities, history = state.belief.problem.quantities, state.belief.history
+    refuse_clashes({Feature.LOG_LIKELIHOOD, *state.belief.problem.features})
+    assert isinstance(quantities, OfOneModel)
     found = _at_draws(state, lambda points, _: quantities.log_likelihood(points, history))
     if not found.data_vars:
         raise OptionError("log_likelihood=True needs observations, and there are none yet.")

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from pymc_infoplan.core.combinations import Feature, refuse_clashes
 from pymc_infoplan.core.runs import stack, take
 from pymc_infoplan.design.box import Box
 from pymc_infoplan.design.rules import Rules
 from pymc_infoplan.design.tables import Table
 from pymc_infoplan.eig.estimate import SATURATED_FROM, Estimate
-from pymc_infoplan.errors import OptionError
 from pymc_infoplan.search import batches
 from pymc_infoplan.search.ahead.beam import Sequences
 from pymc_infoplan.search.ahead.branches import Branches, Outlook, Step
@@ -123,10 +123,7 @@ class LookAhead:
             question.belief, outlook.carries, self.singles.table.columns, question.seed
         )
         if rules.size > 1 and self.paths.need_outcomes:
-            raise OptionError(
-                "A batch cannot be planned when a Carry comes from the outcome, since each run "
-                "needs the result of the one before. Use horizon= to look ahead."
-            )
+            refuse_clashes({Feature.BATCH, Feature.CARRY_FROM_OUTCOME})
         branches = Branches(rules, self.candidates, outlook, self.singles, self.rng)
         self.search = Search(
             branches,

@@ -1,0 +1,147 @@
+"""What a `Problem` may be able to do, beyond what every one must.
+
+Code that can do without a capability asks with `isinstance`. If a feature cannot, the table in
+`core/combinations.py` has refused it before the capability is needed.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_infoplan.core.discrepancy import Basis, Discrepancy
+from pymc_infoplan.core.levels import Levels
+from pymc_infoplan.core.runs import Columns, Runs
+from pymc_infoplan.problem import Problem
+from pymc_infoplan.smc.charts import Chart
+from pymc_infoplan.smc.modes import Modes
+from pymc_infoplan.smc.walk import Density
+
+Extend = Callable[[np.ndarray, np.random.Generator], np.ndarray]
+"""Takes points (N, D) to those of a problem with more levels, whose latents it draws."""
+
+
+@dataclass(frozen=True)
+class Stratum:
+    """The posterior of one stratum, as a density that can be searched and integrated."""
+
+    columns: slice
+    """Where its numbers lie in a particle."""
+    size: int
+    density: Density
+    log_likelihood: Callable[[np.ndarray], np.ndarray]
+    """Points (N, size) to the part of the log density that told runs give, (N,)."""
+    find_modes: Callable[[np.ndarray, np.random.Generator], Modes]
+    """Searches from some given points (N, size), and from fresh ones."""
+    is_prior: bool
+    """Whether the density before any run is a prior, with no data or constraints."""
+    canonical: Callable[[np.ndarray], np.ndarray]
+    """Points (..., size) to the form that has density: angles within one turn."""
+
+
+@dataclass(frozen=True)
+class Effects:
+    """The K Normal effects of a model's hierarchies, with their priors once non-centred."""
+
+    columns: np.ndarray
+    mean: np.ndarray
+    sd: np.ndarray
+    log_spreads: Callable[[np.ndarray], np.ndarray]
+    """Points (N, D) to the logs (N, K) of what the effects are multiplied by."""
+
+
+@dataclass(frozen=True)
+class Smooth:
+    """What a Gaussian approximation needs of a posterior, beside its particles."""
+
+    density: Density
+    measured: Sequence[Mapping[str, Any]]
+    """The actions whose outcomes it holds, as far as they are known."""
+    non_centred: Chart | None
+    """The coordinates in which its centred hierarchies are not."""
+    effects: Effects | None
+
+
+@dataclass(frozen=True)
+class Process:
+    """New outcomes that are jointly Normal given a particle, as in a Gaussian process."""
+
+    moments: Callable[[np.ndarray, Sequence[Columns]], Iterator[tuple[np.ndarray, np.ndarray]]]
+    """Takes points and tables of A actions in all. For n points at a time, it yields the outcomes'
+    mean (n, A) and covariance (n, A, A)."""
+    noise: Callable[[np.ndarray, Columns], np.ndarray]
+    """Takes points and actions, and gives the variance (N, A) that two replicates do not share."""
+
+
+class HasDensity(ABC):
+    """Its points are numbers with a density, which can be searched and integrated."""
+
+    @abstractmethod
+    def spaces(self, history: Runs) -> list[Stratum]:
+        """Return each stratum's posterior."""
+
+    def fewest(self, history: Runs) -> int | None:
+        """Return how few particles will do midway through an update to these runs; None for all."""
+        return None
+
+
+class HasGradients(ABC):
+    """Its posterior may have a Gaussian approximation."""
+
+    @abstractmethod
+    def smooth(self, history: Runs) -> Smooth:
+        """Return the posterior as a smooth density, or raise `NotGaussian`."""
+
+
+class HasProcess(ABC):
+    """Its new outcomes may be jointly Normal given a particle."""
+
+    @abstractmethod
+    def process(self, history: Runs) -> Process | None:
+        """Return the joint distribution of new outcomes, if they depend on each other."""
+
+
+class TakesLevels(ABC):
+    """Its dimensions can gain labels."""
+
+    @abstractmethod
+    def with_levels(self, levels: Levels, history: Runs) -> tuple[Problem, Extend]:
+        """Return the problem with levels that its schema has read. `history` keeps its density."""
+
+
+class TakesDiscrepancy(ABC):
+    """It can be told that its curves are only roughly right."""
+
+    @abstractmethod
+    def bases(
+        self, settings: Discrepancy, inputs: Columns, weights: np.ndarray, others: Columns
+    ) -> tuple[Basis, ...]:
+        """Return discrepancies that the model cannot express over weighted `inputs`.
+
+        They must also serve at the actions `others`.
+        """
+
+
+class OfOneModel(ABC):
+    """These `Quantities` are those of one PyMC model."""
+
+    @abstractmethod
+    def log_likelihood(self, points: np.ndarray, history: Runs) -> xr.Dataset:
+        """Return the log likelihood of each observation, along `labels.SAMPLE` first."""
+
+    @abstractmethod
+    def to_model(self, history: Runs) -> Any:
+        """Return a `pm.Model` conditioned on the history."""
+
+
+def spaces_of(problem: Problem, history: Runs) -> list[Stratum]:
+    """Return each stratum's posterior, or none if the problem has no density."""
+    return problem.spaces(history) if isinstance(problem, HasDensity) else []
+
+
+def process_of(problem: Problem, history: Runs) -> Process | None:
+    """Return the joint distribution of new outcomes, if the problem has one."""
+    return problem.process(history) if isinstance(problem, HasProcess) else None
