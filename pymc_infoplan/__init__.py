@@ -1,15 +1,11 @@
 """Sequential Bayesian experimental design for PyMC models, by expected information gain."""
 
 from pymc_infoplan import stop
-from pymc_infoplan.core.discrepancy import Discrepancy
-from pymc_infoplan.core.rows import Rows
-from pymc_infoplan.design.box import Box
-from pymc_infoplan.design.carry import Carry
-from pymc_infoplan.design.simplex import Simplex
-from pymc_infoplan.design.tables import grid
-from pymc_infoplan.eig.catoni import robust_mean
-from pymc_infoplan.eig.nested import NestedEstimator
-from pymc_infoplan.eig.pooled import PooledEstimator
+from pymc_infoplan.core.values.discrepancy import Discrepancy
+from pymc_infoplan.core.values.rows import Rows
+from pymc_infoplan.criteria.decision import Decision
+from pymc_infoplan.criteria.predictions.target import Predictions
+from pymc_infoplan.criteria.variance import Variance
 from pymc_infoplan.errors import (
     ActionError,
     FileError,
@@ -21,16 +17,20 @@ from pymc_infoplan.errors import (
     OutcomeError,
     RunFailed,
 )
-from pymc_infoplan.goals.decision import Decision
-from pymc_infoplan.goals.prediction_target import Predictions
-from pymc_infoplan.goals.variance import Variance
-from pymc_infoplan.model.rivals import ModelComparison, compare_models
+from pymc_infoplan.estimators.catoni import robust_mean
+from pymc_infoplan.estimators.nested import NestedEstimator
+from pymc_infoplan.estimators.pooled import PooledEstimator
+from pymc_infoplan.model.rivals.compare import ModelComparison, compare_models
 from pymc_infoplan.networks.network import GeneNetwork
 from pymc_infoplan.networks.prior import NetworkPrior
 from pymc_infoplan.plan import Plan
 from pymc_infoplan.planner import Planner, RunRecord, plan_next_action
 from pymc_infoplan.rehearsal.result import Rehearsal
 from pymc_infoplan.rehearsal.simulate import simulate
+from pymc_infoplan.space.box import Box
+from pymc_infoplan.space.carry import Carry
+from pymc_infoplan.space.simplex import Simplex
+from pymc_infoplan.space.tables import grid
 from pymc_infoplan.trees.plot import plot_partition
 from pymc_infoplan.trees.sample import sample_tree
 

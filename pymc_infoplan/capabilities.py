@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pymc_infoplan.core.discrepancy import Basis, Discrepancy
-from pymc_infoplan.core.levels import Levels
 from pymc_infoplan.core.runs import Columns, Runs
+from pymc_infoplan.core.values.discrepancy import Basis, Discrepancy
+from pymc_infoplan.core.values.levels import Levels
 from pymc_infoplan.problem import Problem
 from pymc_infoplan.smc.charts import Chart
 from pymc_infoplan.smc.modes import Modes

@@ -11,11 +11,11 @@ import pandas as pd
 
 from pymc_infoplan.core.files import as_path
 from pymc_infoplan.core.runs import Run, Runs, as_frame, described, length, plain, stack
-from pymc_infoplan.eig.estimate import deviation
+from pymc_infoplan.criteria import decision
+from pymc_infoplan.criteria.aim import Aim, Names, shown_by
+from pymc_infoplan.criteria.criterion import Criterion
 from pymc_infoplan.errors import NotAvailable, OptionError, positive
-from pymc_infoplan.goals import decision
-from pymc_infoplan.goals.aim import Aim, Names, shown_by
-from pymc_infoplan.goals.criterion import Criterion
+from pymc_infoplan.estimators.estimate import deviation
 from pymc_infoplan.plots import markup
 from pymc_infoplan.plots.design import plot_design
 from pymc_infoplan.plots.scores import plot_plan
@@ -24,7 +24,7 @@ from pymc_infoplan.search.design import Design, PlannedSequence
 from pymc_infoplan.sheets.replacing import KnownRuns
 from pymc_infoplan.sheets.writing import sheet_text, write_sheet
 from pymc_infoplan.sheets.written import WrittenSheets
-from pymc_infoplan.study.edits import PlannedRuns
+from pymc_infoplan.study.changes.edits import PlannedRuns
 from pymc_infoplan.study.study import Study
 
 if TYPE_CHECKING:

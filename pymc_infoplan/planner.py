@@ -32,15 +32,14 @@ from pymc_infoplan.capabilities import (
 )
 from pymc_infoplan.core.combinations import Feature, refuse_clashes
 from pymc_infoplan.core.compat import as_result
-from pymc_infoplan.core.discrepancy import Discrepancy
 from pymc_infoplan.core.files import Files, as_path
-from pymc_infoplan.core.matches import match_table
 from pymc_infoplan.core.progress import progress
-from pymc_infoplan.core.rows import Rows
 from pymc_infoplan.core.runs import FailedRun, Run, Runs
-from pymc_infoplan.design.box import Box
-from pymc_infoplan.eig.nested import NestedEstimator
-from pymc_infoplan.eig.pooled import PooledEstimator
+from pymc_infoplan.core.values.discrepancy import Discrepancy
+from pymc_infoplan.core.values.matches import match_table
+from pymc_infoplan.core.values.rows import Rows
+from pymc_infoplan.criteria.aim import Aim, criterion_for, shown_by
+from pymc_infoplan.criteria.decision import Decision, decision_table
 from pymc_infoplan.errors import (
     NoActionLeft,
     NotAvailable,
@@ -50,22 +49,38 @@ from pymc_infoplan.errors import (
     warn,
     whole_number,
 )
-from pymc_infoplan.goals.aim import Aim, goal_for, shown_by
-from pymc_infoplan.goals.decision import Decision, decision_table
-from pymc_infoplan.model.rivals import ModelComparison
+from pymc_infoplan.estimators.nested import NestedEstimator
+from pymc_infoplan.estimators.pooled import PooledEstimator
+from pymc_infoplan.inference import checks, fit, readiness
+from pymc_infoplan.model.rivals.compare import ModelComparison
 from pymc_infoplan.networks.network import GeneNetwork
 from pymc_infoplan.plan import Plan, plan_of, planned_runs, target_of
 from pymc_infoplan.plots import markup
 from pymc_infoplan.plots.course import plot_course
 from pymc_infoplan.plots.residuals import plot_residuals
-from pymc_infoplan.posterior import checks, fit, readiness
 from pymc_infoplan.problem import Problem, Setup
 from pymc_infoplan.search.batches import MAX_BATCH
 from pymc_infoplan.search.design import Design
 from pymc_infoplan.sheets.runs import run_columns, sheet_runs
 from pymc_infoplan.sheets.written import WrittenSheets
+from pymc_infoplan.space.box import Box
 from pymc_infoplan.storage import loading, saving
-from pymc_infoplan.study import options, pending, to_arviz, undo
+from pymc_infoplan.study import options, to_arviz
+from pymc_infoplan.study.changes import pending, undo
+from pymc_infoplan.study.changes.edits import OpenPlans
+from pymc_infoplan.study.changes.failures import only_new_failures, read_failures, with_failures
+from pymc_infoplan.study.changes.levels import with_levels
+from pymc_infoplan.study.changes.repeats import check_repeats
+from pymc_infoplan.study.changes.retracing import check_current
+from pymc_infoplan.study.changes.tell import (
+    MAX_RUNS,
+    NOT_GIVEN,
+    only_new,
+    priced,
+    read_runs,
+    with_carried,
+)
+from pymc_infoplan.study.changes.untold import attach_measurement
 from pymc_infoplan.study.columns import (
     check_candidates,
     check_design,
@@ -73,18 +88,11 @@ from pymc_infoplan.study.columns import (
     without_reserved,
 )
 from pymc_infoplan.study.discrepancy import with_bases
-from pymc_infoplan.study.edits import OpenPlans
 from pymc_infoplan.study.evaluation import evaluated
-from pymc_infoplan.study.failures import only_new_failures, read_failures, with_failures
-from pymc_infoplan.study.levels import with_levels
 from pymc_infoplan.study.options import NO_CANDIDATES, Specification
 from pymc_infoplan.study.predict import predictions
-from pymc_infoplan.study.repeats import check_repeats
-from pymc_infoplan.study.retracing import check_current
 from pymc_infoplan.study.state import Purpose, RandomSeed, State, seed_from
 from pymc_infoplan.study.study import Order, Study
-from pymc_infoplan.study.tell import MAX_RUNS, NOT_GIVEN, only_new, priced, read_runs, with_carried
-from pymc_infoplan.study.untold import attach_measurement
 from pymc_infoplan.valuation.valuer import Method
 
 if TYPE_CHECKING:
@@ -248,10 +256,12 @@ class Planner:
         problem = spec.wrap(model, idata)
         candidates = spec.checked_candidates(problem)
         refuse_clashes(spec.features | problem.features | settings.estimator.features)
-        goal = goal_for(problem, target, candidates)
-        check_candidates(problem.schema, candidates, goal)
-        self._study = Study(spec, goal, candidates, State.started(problem, settings, size, seed))
-        goal.at(self._state.belief)
+        criterion = criterion_for(problem, target, candidates)
+        check_candidates(problem.schema, candidates, criterion)
+        self._study = Study(
+            spec, criterion, candidates, State.started(problem, settings, size, seed)
+        )
+        criterion.at(self._state.belief)
         checks.check_chains(self._state.belief)
         if target is None:
             checks.check_untargeted(self._state.belief)
@@ -357,7 +367,7 @@ class Planner:
         study = self._study.with_target(target)
         order = Order(actions, batch, cost, allowed, per, shared, method, horizon, carried)
         design = study.choose(self._view, order)
-        planned, targeted = [pick.action for pick in design.picks], not study.goal.all_latents
+        planned, targeted = [pick.action for pick in design.picks], not study.criterion.all_latents
         readiness.make_ready(study.belief, planned, lambda: study.example, targeted)
         return self._plan(design, study, study.state.planned_ids(planned))
 
@@ -403,7 +413,7 @@ class Planner:
         return self if study is self._study else with_study(self, study)
 
     def _plan(self, design: Design, study: Study, ids: Sequence[str]) -> Plan:
-        check_design(study.problem.schema, design, study.goal)
+        check_design(study.problem.schema, design, study.criterion)
         plan = plan_of(design, study, ids, self._sheets)
         self._plans.add(planned_runs(plan))
         return plan

@@ -20,16 +20,16 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_infoplan.core.categories import Categories
 from pymc_infoplan.core.combinations import Feature, Features, present
-from pymc_infoplan.core.discrepancy import Basis
 from pymc_infoplan.core.jit import Kernels
-from pymc_infoplan.core.levels import Levels
-from pymc_infoplan.core.matches import Match
-from pymc_infoplan.core.rows import Rows
 from pymc_infoplan.core.runs import MEASURE, Columns, Runs, measured
-from pymc_infoplan.eig.predictive import Predictive
+from pymc_infoplan.core.values.categories import Categories
+from pymc_infoplan.core.values.discrepancy import Basis
+from pymc_infoplan.core.values.levels import Levels
+from pymc_infoplan.core.values.matches import Match
+from pymc_infoplan.core.values.rows import Rows
 from pymc_infoplan.errors import OptionError
+from pymc_infoplan.estimators.predictive.base import Predictive
 from pymc_infoplan.smc.particles import Particles, Size
 
 Conditional = Callable[[np.ndarray, Runs, int, np.random.Generator], np.ndarray]
@@ -250,7 +250,7 @@ class Problem(ABC):
     tempers: bool = True
     """Whether `move` can follow a likelihood to a power other than 1."""
 
-    memoryless: bool = False
+    independent_runs: bool = False
     """Whether `predict` ignores the history, so that its result serves until particles move."""
 
     own_evidence: np.ndarray | None = None

@@ -13,7 +13,7 @@ from pymc_infoplan.core.compat import as_result
 from pymc_infoplan.model.graph.evaluate import python_only
 from pymc_infoplan.model.graph.latents import Latents
 from pymc_infoplan.planner import study_of
-from pymc_infoplan.study.tell import checked_run
+from pymc_infoplan.study.changes.tell import checked_run
 
 
 def planner(model, actions, **options):

@@ -10,8 +10,8 @@ import pymc as pm
 from scipy import special, stats
 
 import pymc_infoplan as ip
-from pymc_infoplan.eig.estimate import deviation
-from pymc_infoplan.eig.families import Normal
+from pymc_infoplan.estimators.estimate import deviation
+from pymc_infoplan.estimators.predictive.families import Normal
 
 rng = np.random.default_rng(0)
 

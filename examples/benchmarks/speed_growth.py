@@ -12,8 +12,8 @@ import pandas as pd
 import pymc as pm
 
 import pymc_infoplan as ip
-from pymc_infoplan.eig.families import Normal
-from pymc_infoplan.eig.pairwise import gains
+from pymc_infoplan.estimators.pairwise import gains
+from pymc_infoplan.estimators.predictive.families import Normal
 
 
 def regression(candidates: int = 100, rows: int = 1, **options) -> ip.Planner:

@@ -19,7 +19,8 @@ from pymc.pytensorf import join_nonshared_inputs, rewrite_pregrad
 
 import pymc_infoplan as ip
 from examples.benchmarks import updates_problems
-from pymc_infoplan.model.graph import evaluate, tape
+from pymc_infoplan.model.graph import evaluate
+from pymc_infoplan.model.graph.tape import tracing as tape
 from pymc_infoplan.planner import study_of
 
 

@@ -63,18 +63,18 @@ def tempering_step(
     The weights (P, n) are multiplied by ``likelihood ** step``. The step is found by bisection of
     its logarithm, between ``remaining * exp(-log_range)`` and `remaining`.
     """
-    goal = np.full(len(remaining), min_ess, dtype=float)
+    criterion = np.full(len(remaining), min_ess, dtype=float)
     if log_likelihood.min() == -np.inf:
         # Particles of zero likelihood are lost at any step, so they do not count against it.
         possible = np.where(log_likelihood > -np.inf, log_weights, -np.inf)
-        goal *= np.minimum(ess_fraction(possible) / ess_fraction(log_weights), 1)
+        criterion *= np.minimum(ess_fraction(possible) / ess_fraction(log_weights), 1)
 
     def keeps_ess(step: np.ndarray) -> np.ndarray:
-        return ess_fraction(log_weights + step[:, None] * log_likelihood) >= goal
+        return ess_fraction(log_weights + step[:, None] * log_likelihood) >= criterion
 
     if (whole := keeps_ess(remaining)).all():
         return remaining
-    low, high = np.full(len(goal), -log_range), np.zeros(len(goal))
+    low, high = np.full(len(criterion), -log_range), np.zeros(len(criterion))
     for _ in range(bisections):
         middle = (low + high) / 2
         kept = keeps_ess(remaining * np.exp(middle))

@@ -24,7 +24,6 @@ from pymc_infoplan.core.runs import (
     distinct,
     take,
 )
-from pymc_infoplan.eig.predictive import Predictive
 from pymc_infoplan.errors import (
     InfoplanError,
     ModelError,
@@ -33,13 +32,14 @@ from pymc_infoplan.errors import (
     listed,
     warn,
 )
+from pymc_infoplan.estimators.predictive.base import Predictive
 from pymc_infoplan.model.centring import centring_charts
 from pymc_infoplan.model.experiment.effects import ADVICE
 from pymc_infoplan.model.graph.evaluate import ONE_AT_A_TIME
 from pymc_infoplan.model.graph.latents import constant_value
 from pymc_infoplan.model.graph.rewriting import depends
 from pymc_infoplan.model.graph.snapshot import unpickled
-from pymc_infoplan.model.graph.tape import Term
+from pymc_infoplan.model.graph.tape.tracing import Term
 from pymc_infoplan.model.levels.resizing import resized
 from pymc_infoplan.model.likelihood import reference
 from pymc_infoplan.model.likelihood.dependent import DependentRows
@@ -91,8 +91,8 @@ class BaseProblem(Problem, HasProcess):
         self.latents, self.likelihood, self.own = parts.latents, parts.likelihood, parts.own_runs
         self.scored = parts.scored or parts.likelihood
         self.discrete = bool(self.latents.discrete.all())
-        self.memoryless = isinstance(self.likelihood, IndependentRows)
-        if not self.memoryless:
+        self.independent_runs = isinstance(self.likelihood, IndependentRows)
+        if not self.independent_runs:
             self.features |= {Feature.PROCESS if setup.rows is None else Feature.DEPENDENT_ROWS}
         model = self.latents.model
         data = (constant_value(model.rvs_to_values[rv]) for rv in model.observed_RVs)

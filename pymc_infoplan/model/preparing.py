@@ -7,8 +7,8 @@ from typing import Any
 import pymc as pm
 
 from pymc_infoplan.core.combinations import Feature, present, refuse_clashes
-from pymc_infoplan.core.levels import Levels
 from pymc_infoplan.core.runs import Columns
+from pymc_infoplan.core.values.levels import Levels
 from pymc_infoplan.errors import InfoplanWarning, ModelError
 from pymc_infoplan.model.base import BaseProblem
 from pymc_infoplan.model.columns.lifting import lift_columns
@@ -17,11 +17,11 @@ from pymc_infoplan.model.experiment.inputs import Column, Input, data_inputs
 from pymc_infoplan.model.formulas.bambi import from_bambi, is_bambi
 from pymc_infoplan.model.formulas.responses import hold_bounds
 from pymc_infoplan.model.graph.distributions import leaves
+from pymc_infoplan.model.graph.marginals import is_marginal, unmarginalised
+from pymc_infoplan.model.graph.plain import is_pymc_model, plain_model
 from pymc_infoplan.model.graph.rewriting import depends
 from pymc_infoplan.model.graph.snapshot import pickled, unpickled
 from pymc_infoplan.model.levels.reading import read_levels
-from pymc_infoplan.model.marginals import is_marginal, unmarginalised
-from pymc_infoplan.model.plain import is_pymc_model, plain_model
 from pymc_infoplan.model.problem import ModelProblem
 from pymc_infoplan.model.refitting import RefittedProblem, is_refitted
 from pymc_infoplan.problem import Setup

@@ -20,14 +20,14 @@ from pymc_infoplan.capabilities import (
     TakesDiscrepancy,
     TakesLevels,
 )
-from pymc_infoplan.core.discrepancy import Basis, Discrepancy
 from pymc_infoplan.core.jit import Kernels
-from pymc_infoplan.core.levels import Levels
 from pymc_infoplan.core.runs import (
     Columns,
     Runs,
     history_table,
 )
+from pymc_infoplan.core.values.discrepancy import Basis, Discrepancy
+from pymc_infoplan.core.values.levels import Levels
 from pymc_infoplan.errors import (
     NotGaussian,
     OptionError,
@@ -200,7 +200,7 @@ class ModelProblem(BaseProblem, HasDensity, HasGradients, TakesLevels, TakesDisc
     def smooth(self, history: Runs) -> Smooth:
         if self.latents.discrete.any():
             raise NotGaussian("the model has discrete latents")
-        if not self.memoryless:
+        if not self.independent_runs:
             raise NotGaussian("the model's rows depend on each other")
         measured = [run.action for run in (*self._own_rows, *history)]
         non_centred = next((chart for chart in self._charts if chart.standardises), None)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_infoplan.core.levels import Levels
-from pymc_infoplan.core.rows import ROW
 from pymc_infoplan.core.runs import MEASURE, Columns, action_at, as_numbers, described, length, take
+from pymc_infoplan.core.values.levels import Levels
+from pymc_infoplan.core.values.rows import ROW
 from pymc_infoplan.errors import ActionError, ModelError, OptionError, OutcomeError, listed, warn
 from pymc_infoplan.model.columns.source import SourceTable
 from pymc_infoplan.model.discrepancy.basis import is_far

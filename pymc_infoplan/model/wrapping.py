@@ -9,8 +9,8 @@ import numpy as np
 import pymc as pm
 from pytensor.graph import Variable
 
-from pymc_infoplan.core.rows import ROW, Rows, measured_mask
 from pymc_infoplan.core.runs import MEASURE, Columns, Run
+from pymc_infoplan.core.values.rows import ROW, Rows, measured_mask
 from pymc_infoplan.errors import ActionError, ModelError, NoRoute, OptionError, UnusedInputs, listed
 from pymc_infoplan.model.discrepancy.terms import Terms
 from pymc_infoplan.model.experiment.experiment import Experiment, JointRows

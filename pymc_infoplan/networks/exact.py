@@ -144,8 +144,8 @@ def _draw_layers(
                         fresh[i] = fresh[i - step] * share
                         cumulative[i] = cumulative[i - 1] + max(ready[i], 0.0) * fresh[i]
                     step *= 2
-            goal = (1 - uniforms[draw, depth[draw]]) * cumulative[size - 1]
-            layer = subsets[1 + np.searchsorted(cumulative[1 : size - 1], goal)]
+            criterion = (1 - uniforms[draw, depth[draw]]) * cumulative[size - 1]
+            layer = subsets[1 + np.searchsorted(cumulative[1 : size - 1], criterion)]
             for gene in range(genes):
                 if layer >> gene & 1:
                     before[gene, draw], long_before[gene, draw] = placed, older[draw]

@@ -18,7 +18,7 @@ from scipy.special import gammaln
 
 from pymc_infoplan.core.jit import cached_njit
 from pymc_infoplan.core.vector_math import log1p32
-from pymc_infoplan.eig.predictive import Dense, Predictive
+from pymc_infoplan.estimators.predictive.base import Dense, Predictive
 from pymc_infoplan.networks.prior import FixedPrior
 from pymc_infoplan.networks.scores import Statistics, factorise, workspace
 from pymc_infoplan.networks.shifts import Shifts

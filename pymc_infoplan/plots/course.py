@@ -18,7 +18,8 @@ from pymc_infoplan.plots.style import (
     literal,
     wrapped,
 )
-from pymc_infoplan.study import to_arviz, undo
+from pymc_infoplan.study import to_arviz
+from pymc_infoplan.study.changes import undo
 from pymc_infoplan.study.state import State
 
 MAX_PANELS, MAX_ASKED, MAX_STOPS = 3, 12, 40

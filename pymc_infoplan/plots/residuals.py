@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from pymc_infoplan.inference.fit import Residuals, inputs_of
 from pymc_infoplan.plots.style import LEGEND_INCHES, legend_beside, places_on
-from pymc_infoplan.posterior.fit import Residuals, inputs_of
 
 MAX_PANELS, MAX_OUTCOMES = 8, 10
 

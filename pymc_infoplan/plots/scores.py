@@ -7,7 +7,7 @@ import pandas as pd
 
 from pymc_infoplan.core.labels import elements
 from pymc_infoplan.core.runs import Columns, Runs, matches, stack
-from pymc_infoplan.goals.criterion import Criterion
+from pymc_infoplan.criteria.criterion import Criterion
 from pymc_infoplan.plots.style import ABOVE, LEGEND_INCHES, axis_scale, legend_beside, literal
 from pymc_infoplan.search.choice import Choice
 

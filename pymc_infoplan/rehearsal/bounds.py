@@ -16,7 +16,7 @@ from pymc_infoplan.capabilities import (
 )
 from pymc_infoplan.core.runs import Runs
 from pymc_infoplan.errors import ModelError, warn
-from pymc_infoplan.posterior.belief import Belief
+from pymc_infoplan.inference.belief import Belief
 from pymc_infoplan.problem import Problem
 from pymc_infoplan.smc.bridge import log_normaliser
 from pymc_infoplan.smc.clusters import Clusters, fit_clusters

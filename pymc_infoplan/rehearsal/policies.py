@@ -15,15 +15,15 @@ from scipy.stats import qmc
 
 from pymc_infoplan.core.labels import frame_columns
 from pymc_infoplan.core.runs import action_at
-from pymc_infoplan.design.box import Box, Ranges
-from pymc_infoplan.design.constraints import unused
-from pymc_infoplan.design.region import MAX_DRAWS, Region
-from pymc_infoplan.design.tables import Table, records_of
 from pymc_infoplan.errors import ActionError, NoActionLeft, OptionError, listed
 from pymc_infoplan.plan import Plan, planned_runs
 from pymc_infoplan.planner import Planner, study_of
+from pymc_infoplan.space.box import Box, Ranges
+from pymc_infoplan.space.constraints import unused
+from pymc_infoplan.space.region import MAX_DRAWS, Region
+from pymc_infoplan.space.tables import Table, records_of
+from pymc_infoplan.study.changes.tell import checked_action
 from pymc_infoplan.study.study import Study
-from pymc_infoplan.study.tell import checked_action
 
 Policy = Callable[[Planner, np.random.Generator], Any]
 GivenPolicy = str | Policy | pd.DataFrame | Mapping[str, Any] | Sequence[Mapping[str, Any]]

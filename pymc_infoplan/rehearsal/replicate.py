@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from pymc_infoplan.core.categories import with_labels
 from pymc_infoplan.core.runs import Run, Runs, as_frame, stack
 from pymc_infoplan.core.tokens import tokens_from
+from pymc_infoplan.core.values.categories import with_labels
 from pymc_infoplan.errors import NoActionLeft, OptionError, RunFailed
+from pymc_infoplan.inference.belief import Belief
+from pymc_infoplan.inference.readiness import on_demand
 from pymc_infoplan.plan import Plan
 from pymc_infoplan.planner import Outcome, Planner, StopFunction, study_of, with_study
-from pymc_infoplan.posterior.belief import Belief
-from pymc_infoplan.posterior.readiness import on_demand
 from pymc_infoplan.rehearsal.bounds import information_bounds
 from pymc_infoplan.rehearsal.policies import Action, Policy, checked_actions
 from pymc_infoplan.rehearsal.truths import Truth

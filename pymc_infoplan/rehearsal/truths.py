@@ -10,7 +10,7 @@ import xarray as xr
 
 from pymc_infoplan.core.labels import axes_of, check_order
 from pymc_infoplan.errors import OptionError, listed
-from pymc_infoplan.posterior.belief import Belief
+from pymc_infoplan.inference.belief import Belief
 
 THINNING = 4
 """Draws per truth, so that those from a Markov chain are nearly independent."""

@@ -13,9 +13,6 @@ import numpy as np
 
 from pymc_infoplan.core.progress import progress
 from pymc_infoplan.core.runs import key, take
-from pymc_infoplan.design.quotas import levels_of
-from pymc_infoplan.design.rules import Pick, Picks
-from pymc_infoplan.design.tables import Table
 from pymc_infoplan.errors import NoActionLeft
 from pymc_infoplan.search.choice import Choice
 from pymc_infoplan.search.design import Design, actions_of
@@ -23,6 +20,9 @@ from pymc_infoplan.search.greedy import greedy_batches
 from pymc_infoplan.search.mixtures import Mixer
 from pymc_infoplan.search.pools import DesignSearch
 from pymc_infoplan.search.spaces import Space
+from pymc_infoplan.space.quotas import levels_of
+from pymc_infoplan.space.rules import Pick, Picks
+from pymc_infoplan.space.tables import Table
 from pymc_infoplan.valuation import checks
 from pymc_infoplan.valuation.policy import BackEnds, Verdict
 from pymc_infoplan.valuation.valuer import ExchangeValuer, Valuer
@@ -160,7 +160,7 @@ class _Finalists:
         The first design is complete. If there is a `verdict` on it, its method is trusted.
         """
         back_ends, size = self.back_ends, self.space.rules.size
-        if not back_ends.question.belief.problem.memoryless:
+        if not back_ends.question.belief.problem.independent_runs:
             return found[0]  # each run of each finalist would need an update of every fantasy
         mixer = Mixer(self.space, found[0], found[1:])
         leader, *others = mixer.designs

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from pymc_infoplan.core.runs import action_at, take
-from pymc_infoplan.design.rules import Pick, Picks, located
-from pymc_infoplan.design.tables import Table
-from pymc_infoplan.eig.estimate import Estimate, concatenate
+from pymc_infoplan.estimators.estimate import Estimate, concatenate
+from pymc_infoplan.space.rules import Pick, Picks, located
+from pymc_infoplan.space.tables import Table
 from pymc_infoplan.valuation.valuer import Method, Valuer
 
 

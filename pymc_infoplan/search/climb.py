@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_infoplan.design.boundary import Boundary
-from pymc_infoplan.design.region import Region
-from pymc_infoplan.goals.objective import Objective
+from pymc_infoplan.criteria.objective import Objective
+from pymc_infoplan.space.boundary import Boundary
+from pymc_infoplan.space.region import Region
 from pymc_infoplan.valuation.valuer import Valuer
 
 NEGLIGIBLE = 0.003

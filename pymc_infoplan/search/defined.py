@@ -11,11 +11,11 @@ from collections.abc import Callable
 import numpy as np
 
 from pymc_infoplan.core.runs import Columns, action_at, by_measure, described, length, take
-from pymc_infoplan.design.box import Box, Ranges
-from pymc_infoplan.design.tables import Table
 from pymc_infoplan.errors import ActionError, OptionError, warn
-from pymc_infoplan.posterior.belief import Belief
+from pymc_infoplan.inference.belief import Belief
 from pymc_infoplan.search.design import Design
+from pymc_infoplan.space.box import Box, Ranges
+from pymc_infoplan.space.tables import Table
 
 TESTED_PARTICLES = 64
 SURVEYED_ACTIONS = 256

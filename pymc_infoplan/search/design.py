@@ -7,13 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from pymc_infoplan.core.runs import Columns, described, stack
-from pymc_infoplan.design.rules import Pick, Picks
-from pymc_infoplan.eig.estimate import Estimate
+from pymc_infoplan.criteria.gaussian.covariances import Values
+from pymc_infoplan.criteria.scorer import Actions
 from pymc_infoplan.errors import warn
-from pymc_infoplan.goals.gaussian import Values
-from pymc_infoplan.goals.scorer import Actions
+from pymc_infoplan.estimators.estimate import Estimate
 from pymc_infoplan.search.choice import Choice
 from pymc_infoplan.search.racing import Race
+from pymc_infoplan.space.rules import Pick, Picks
 from pymc_infoplan.valuation.policy import BackEnds, Verdict
 from pymc_infoplan.valuation.valuer import Question
 

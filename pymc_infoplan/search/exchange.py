@@ -15,8 +15,8 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from pymc_infoplan.design.rules import Menu, Pick, Picks
-from pymc_infoplan.goals.objective import Objective
+from pymc_infoplan.criteria.objective import Objective
+from pymc_infoplan.space.rules import Menu, Pick, Picks
 from pymc_infoplan.valuation.valuer import ExchangeValuer, Pool
 
 WORTHWHILE = 0.002

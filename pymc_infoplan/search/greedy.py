@@ -10,11 +10,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from pymc_infoplan.core.progress import Advance, progress
-from pymc_infoplan.design.rules import Pick, Picks
-from pymc_infoplan.eig.estimate import Estimate, concatenate
+from pymc_infoplan.criteria.objective import Objective
 from pymc_infoplan.errors import NoActionLeft
-from pymc_infoplan.goals.objective import Objective
+from pymc_infoplan.estimators.estimate import Estimate, concatenate
 from pymc_infoplan.search.spaces import Space
+from pymc_infoplan.space.rules import Pick, Picks
 from pymc_infoplan.valuation.valuer import Valuer
 
 

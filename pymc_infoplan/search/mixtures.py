@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from pymc_infoplan.core.runs import by_neighbours, matches, take
-from pymc_infoplan.design.rules import Menu, Pick, Picks, located
 from pymc_infoplan.search.spaces import Space
+from pymc_infoplan.space.rules import Menu, Pick, Picks, located
 
 
 class Mixer:

@@ -14,11 +14,11 @@ import pandas as pd
 
 from pymc_infoplan.core.progress import Advance
 from pymc_infoplan.core.runs import action_at, take
-from pymc_infoplan.design.box import Ranges
-from pymc_infoplan.design.quotas import levels_of
-from pymc_infoplan.design.rules import Menu, Pick, Picks, Rules, dead_end
 from pymc_infoplan.errors import NoActionLeft
 from pymc_infoplan.search.exchange import Draft, any_of
+from pymc_infoplan.space.box import Ranges
+from pymc_infoplan.space.quotas import levels_of
+from pymc_infoplan.space.rules import Menu, Pick, Picks, Rules, dead_end
 from pymc_infoplan.valuation.valuer import ExchangeValuer
 
 BOX_POOL = 256

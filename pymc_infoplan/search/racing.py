@@ -11,10 +11,10 @@ import numpy as np
 
 from pymc_infoplan.core.progress import progress
 from pymc_infoplan.core.runs import take
-from pymc_infoplan.design.tables import Table
-from pymc_infoplan.eig.estimate import Estimate, concatenate
-from pymc_infoplan.goals.objective import Objective
+from pymc_infoplan.criteria.objective import Objective
+from pymc_infoplan.estimators.estimate import Estimate, concatenate
 from pymc_infoplan.search.choice import Choice, chances_among
+from pymc_infoplan.space.tables import Table
 from pymc_infoplan.valuation.valuer import Valuer
 
 RACE_FROM = 512

@@ -16,13 +16,13 @@ from scipy.stats import qmc
 
 from pymc_infoplan.core.progress import progress
 from pymc_infoplan.core.runs import take
-from pymc_infoplan.design.boundary import Boundary
-from pymc_infoplan.design.region import Region
-from pymc_infoplan.eig.estimate import Estimate, concatenate
+from pymc_infoplan.criteria.objective import Objective
 from pymc_infoplan.errors import warn
-from pymc_infoplan.goals.objective import Objective
+from pymc_infoplan.estimators.estimate import Estimate, concatenate
 from pymc_infoplan.search.choice import Choice, chances_among
 from pymc_infoplan.search.climb import NEGLIGIBLE, Climb, LogUtility, Summit
+from pymc_infoplan.space.boundary import Boundary
+from pymc_infoplan.space.region import Region
 from pymc_infoplan.valuation.valuer import Valuer
 
 MAX_FINALISTS = 6

@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 from scipy.stats import qmc
 
-from pymc_infoplan.core.rows import ROW
 from pymc_infoplan.core.runs import Columns, take
-from pymc_infoplan.design.box import Box, Ranges
-from pymc_infoplan.design.rules import Menu, Pick, Picks, Rules, dead_end
-from pymc_infoplan.design.tables import Table
+from pymc_infoplan.core.values.rows import ROW
+from pymc_infoplan.criteria.objective import Objective
 from pymc_infoplan.errors import ModelError, NoActionLeft
-from pymc_infoplan.goals.objective import Objective
 from pymc_infoplan.search.choice import Choice
 from pymc_infoplan.search.exchange import any_of
 from pymc_infoplan.search.pools import BOX_POOL, DesignSearch
 from pymc_infoplan.search.racing import RACE_FROM, Race
 from pymc_infoplan.search.ranges import BoxSearch
+from pymc_infoplan.space.box import Box, Ranges
+from pymc_infoplan.space.rules import Menu, Pick, Picks, Rules, dead_end
+from pymc_infoplan.space.tables import Table
 from pymc_infoplan.valuation.valuer import Valuer
 
 MAX_SETTINGS = 12

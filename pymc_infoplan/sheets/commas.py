@@ -12,10 +12,10 @@ from decimal import Decimal, InvalidOperation
 import numpy as np
 
 from pymc_infoplan.core.runs import Run
-from pymc_infoplan.design.box import Box
 from pymc_infoplan.sheets.numerals import decimals, slack
 from pymc_infoplan.sheets.reading import AFTER_COMMA, BARE_NUMBER, BEFORE_COMMA
 from pymc_infoplan.sheets.sheet import Sheet
+from pymc_infoplan.space.box import Box
 from pymc_infoplan.study.study import Study
 
 _THOUSANDS = re.compile(r"\D*[1-9]\d{0,2},\d{3}(\.\d*)?")

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from pymc_infoplan.core.runs import action_at, length
-from pymc_infoplan.design.tables import Table
 from pymc_infoplan.sheets.numerals import CLOSE, compare, decimals, slack
 from pymc_infoplan.sheets.sheet import RUN_ID, Sheet
 from pymc_infoplan.sheets.values import Row, layout
+from pymc_infoplan.space.tables import Table
 from pymc_infoplan.study.study import Study
 
 

@@ -20,10 +20,10 @@ from pymc_infoplan.sheets.reading import named_columns, read_sheet
 from pymc_infoplan.sheets.rounding import Rounding
 from pymc_infoplan.sheets.sheet import folded
 from pymc_infoplan.sheets.values import Row, Values, as_told, gathered, layout, limits_by_column
-from pymc_infoplan.study.censored import checked_outcome
+from pymc_infoplan.study.changes.censored import checked_outcome
+from pymc_infoplan.study.changes.tell import checked_action
 from pymc_infoplan.study.course import rolled
 from pymc_infoplan.study.study import Study
-from pymc_infoplan.study.tell import checked_action
 
 _SUMMARY = re.compile(r"((sub|grand)?totals?|sum|mean|median|average|sd|stdev):?")
 

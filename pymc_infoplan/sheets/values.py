@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from pymc_infoplan.core.categories import Categories
 from pymc_infoplan.core.labels import assembled
 from pymc_infoplan.core.runs import failure_in
+from pymc_infoplan.core.values.categories import Categories
 from pymc_infoplan.errors import FileError, listed
 from pymc_infoplan.sheets import numerals
 from pymc_infoplan.sheets.numerals import Censored, Marks
 from pymc_infoplan.sheets.sheet import RUN_ID, Cell, Sheet, folded, unescaped
-from pymc_infoplan.study.censored import advice
+from pymc_infoplan.study.changes.censored import advice
 
 Row = dict[int, Any]
 """By column: a Decimal, a censored reading, a label, or None for a blank."""

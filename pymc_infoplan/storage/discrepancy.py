@@ -6,7 +6,7 @@ The bases are saved, and not found again, since particles mean nothing without t
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pymc_infoplan.core.discrepancy import Axis, Basis, Discrepancy, Feature
+from pymc_infoplan.core.values.discrepancy import Axis, Basis, Discrepancy, Feature
 from pymc_infoplan.storage.netcdf import Arrays
 from pymc_infoplan.storage.values import decode_column, encode_column, encode_value
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from pymc_infoplan.core.rows import check_single_use
-from pymc_infoplan.design.constraints import Constraints
+from pymc_infoplan.core.values.rows import check_single_use
+from pymc_infoplan.criteria.aim import criterion_for
 from pymc_infoplan.errors import InfoplanError, ModelError, OptionError, listed, warn
-from pymc_infoplan.goals.aim import goal_for
-from pymc_infoplan.posterior import checks
-from pymc_infoplan.posterior.belief import Belief, Settings
+from pymc_infoplan.inference import checks
+from pymc_infoplan.inference.belief import Belief, Settings
 from pymc_infoplan.problem import Problem, Setup
 from pymc_infoplan.smc.particles import Particles
+from pymc_infoplan.space.constraints import Constraints
 from pymc_infoplan.storage import netcdf, values
 from pymc_infoplan.storage.discrepancy import decode_discrepancy
 from pymc_infoplan.storage.fingerprint import (
@@ -25,7 +25,8 @@ from pymc_infoplan.storage.fingerprint import (
 from pymc_infoplan.storage.netcdf import Arrays
 from pymc_infoplan.storage.targets import decode_target
 from pymc_infoplan.storage.values import decode_column, decode_estimator, decode_runs
-from pymc_infoplan.study import options, pending, undo
+from pymc_infoplan.study import options
+from pymc_infoplan.study.changes import pending, undo
 from pymc_infoplan.study.discrepancy import with_bases
 from pymc_infoplan.study.options import Specification
 from pymc_infoplan.study.state import State, Step
@@ -66,7 +67,7 @@ def resumed(
         spec = with_bases(spec, model) if rebuild else spec
         problem = spec.wrap(model, given.get("idata"))
         candidates = spec.checked_candidates(problem)
-        goal = goal_for(problem, spec.target, candidates)
+        criterion = criterion_for(problem, spec.target, candidates)
     except InfoplanError as error:
         raise type(error)(
             f"The model does not fit the actions of the study in {name}, so it differs from the "
@@ -94,7 +95,7 @@ def resumed(
     else:
         probes = None if "actions" in given else decode_runs(record["probes"], problem.schema)
         state = _restored(record, arrays, problem, settings)
-    return Study(spec, goal, candidates, _identified(state, record), probes), saved["autosave"]
+    return Study(spec, criterion, candidates, _identified(state, record), probes), saved["autosave"]
 
 
 def _identified(state: State, record: Record) -> State:

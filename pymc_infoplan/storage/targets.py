@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_infoplan.design.box import Box
-from pymc_infoplan.design.tables import Table
+from pymc_infoplan.criteria.aim import Aim, Names, arguments_of
 from pymc_infoplan.errors import OptionError
-from pymc_infoplan.goals.aim import Aim, Names, arguments_of
+from pymc_infoplan.space.box import Box
+from pymc_infoplan.space.tables import Table
 from pymc_infoplan.storage import values
 from pymc_infoplan.storage.netcdf import Arrays
 

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_infoplan.core.levels import Levels
-from pymc_infoplan.core.rows import Rows
 from pymc_infoplan.core.runs import FailedRun, Run, Runs, action_at, as_column, stack
-from pymc_infoplan.design.box import Box, Ranges
-from pymc_infoplan.design.carry import Carries, Carry
-from pymc_infoplan.design.simplex import Simplex
-from pymc_infoplan.design.tables import Table, split_carries
-from pymc_infoplan.eig.estimator import Estimator
-from pymc_infoplan.eig.nested import NestedEstimator
-from pymc_infoplan.eig.pooled import PooledEstimator
+from pymc_infoplan.core.values.levels import Levels
+from pymc_infoplan.core.values.rows import Rows
 from pymc_infoplan.errors import OptionError, OutcomeError, listed
+from pymc_infoplan.estimators.estimator import Estimator
+from pymc_infoplan.estimators.nested import NestedEstimator
+from pymc_infoplan.estimators.pooled import PooledEstimator
 from pymc_infoplan.problem import Schema
+from pymc_infoplan.space.box import Box, Ranges
+from pymc_infoplan.space.carry import Carries, Carry
+from pymc_infoplan.space.simplex import Simplex
+from pymc_infoplan.space.tables import Table, split_carries
 from pymc_infoplan.storage.netcdf import Arrays
 from pymc_infoplan.study.options import Candidates
 

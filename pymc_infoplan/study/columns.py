@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 
 from pymc_infoplan.core.runs import RESERVED, stack
-from pymc_infoplan.design.box import Box, Ranges
-from pymc_infoplan.design.tables import Table
-from pymc_infoplan.goals.criterion import Criterion
-from pymc_infoplan.goals.predictions import PredictiveInformation
+from pymc_infoplan.criteria.criterion import Criterion
+from pymc_infoplan.criteria.predictions.information import PredictiveInformation
 from pymc_infoplan.model.formulas.bambi import is_bambi
 from pymc_infoplan.model.preparing import new_groups, snapshot_of, without_spare
 from pymc_infoplan.problem import ProblemSource, Schema, Setup
 from pymc_infoplan.search.design import Design
+from pymc_infoplan.space.box import Box, Ranges
+from pymc_infoplan.space.tables import Table
 from pymc_infoplan.study.options import Specification, example_of
 
 BOX_POINTS = 256
@@ -58,8 +58,8 @@ def with_columns(spec: Specification, model: Any) -> Specification:
     return replace(spec, candidates=candidates, setup=replace(setup, levels=levels))
 
 
-def check_candidates(schema: Schema, candidates: Table | Box, goal: Criterion) -> None:
-    """Raise unless it is known what the model makes of the candidates, and of a goal's inputs."""
+def check_candidates(schema: Schema, candidates: Table | Box, criterion: Criterion) -> None:
+    """Raise unless it is known what the model makes of the candidates, and of a target's inputs."""
     if isinstance(candidates, Table):
         schema.check_new_actions(candidates.columns)
     else:
@@ -67,18 +67,18 @@ def check_candidates(schema: Schema, candidates: Table | Box, goal: Criterion) -
         corners = np.outer([0.0, 1.0], np.ones(box.dimensions))
         inside = np.random.default_rng(0).random((BOX_POINTS, box.dimensions))
         schema.check_new_actions(box.at(np.concatenate([corners, inside])))
-    _check_goal(schema, goal)
+    _check_criterion(schema, criterion)
 
 
-def check_design(schema: Schema, design: Design, goal: Criterion) -> None:
+def check_design(schema: Schema, design: Design, criterion: Criterion) -> None:
     """Do the same for a finished design, whose actions need not be among any candidates."""
     schema.check_new_actions(stack([pick.action for pick in design.picks]))
     if design.ahead is not None:
         schema.check_new_actions(design.ahead.actions)
-    _check_goal(schema, goal)
+    _check_criterion(schema, criterion)
 
 
-def _check_goal(schema: Schema, goal: Criterion) -> None:
-    information = goal.information or goal
+def _check_criterion(schema: Schema, criterion: Criterion) -> None:
+    information = criterion.information or criterion
     if isinstance(information, PredictiveInformation):
         schema.check_new_actions(information.inputs.columns)

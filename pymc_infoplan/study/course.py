@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from pymc_infoplan.core.runs import Columns, FailedRun, Run, Runs, action_at, as_column, key, stack
-from pymc_infoplan.design.carry import Carries, finite_rows, following
-from pymc_infoplan.design.ordering import Ordering
 from pymc_infoplan.errors import ActionError, OptionError, listed, warn
+from pymc_infoplan.space.carry import Carries, finite_rows, following
+from pymc_infoplan.space.ordering import Ordering
 from pymc_infoplan.study.state import State
 
 

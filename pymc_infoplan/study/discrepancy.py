@@ -6,8 +6,8 @@ from typing import Any, cast
 from pymc_infoplan.capabilities import (
     TakesDiscrepancy,
 )
-from pymc_infoplan.goals.aim import predictions_in
-from pymc_infoplan.goals.prediction_target import Predictions, weighted_inputs
+from pymc_infoplan.criteria.aim import predictions_in
+from pymc_infoplan.criteria.predictions.target import Predictions, weighted_inputs
 from pymc_infoplan.study.options import Specification
 
 

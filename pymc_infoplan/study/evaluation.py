@@ -6,15 +6,15 @@ import numpy as np
 import pandas as pd
 
 from pymc_infoplan.core.runs import Run, action_at, stack
-from pymc_infoplan.design.rules import Pick
-from pymc_infoplan.design.tables import Table
 from pymc_infoplan.errors import ActionError
 from pymc_infoplan.search.batches import MAX_BATCH, evaluate
 from pymc_infoplan.search.design import Design
+from pymc_infoplan.space.rules import Pick
+from pymc_infoplan.space.tables import Table
+from pymc_infoplan.study.changes.tell import priced
 from pymc_infoplan.study.course import rolled
 from pymc_infoplan.study.state import Purpose
 from pymc_infoplan.study.study import Study, View
-from pymc_infoplan.study.tell import priced
 
 
 def evaluated(study: Study, view: View, design: Any, method: Any) -> Design:

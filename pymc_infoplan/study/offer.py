@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pymc_infoplan.core.runs import Runs, stack
-from pymc_infoplan.design.box import Box, Ranges, carries_of
-from pymc_infoplan.design.carry import Carries, repeated
-from pymc_infoplan.design.failures import Failures
-from pymc_infoplan.design.tables import Table
 from pymc_infoplan.errors import ActionError, listed
 from pymc_infoplan.problem import Schema
+from pymc_infoplan.space.box import Box, Ranges, carries_of
+from pymc_infoplan.space.carry import Carries, repeated
+from pymc_infoplan.space.failures import Failures
+from pymc_infoplan.space.tables import Table
 
 
 @dataclass(frozen=True, eq=False)

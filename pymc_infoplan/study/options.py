@@ -10,17 +10,12 @@ import numpy as np
 import pandas as pd
 
 from pymc_infoplan.core.combinations import Feature, Features, present, refuse_clashes
-from pymc_infoplan.core.discrepancy import Discrepancy
 from pymc_infoplan.core.labels import as_series, check_order
-from pymc_infoplan.core.rows import ROW, Rows, row_index
 from pymc_infoplan.core.runs import RESERVED, Columns, action_at, by_measure, take
-from pymc_infoplan.design.box import Box, Ranges, carries_of
-from pymc_infoplan.design.carry import Carries, check_sources, following
-from pymc_infoplan.design.constraints import Constraints
-from pymc_infoplan.design.ordering import Ordering
-from pymc_infoplan.design.tables import Table, read_table
-from pymc_infoplan.eig.estimator import Estimator
-from pymc_infoplan.eig.pooled import PooledEstimator
+from pymc_infoplan.core.values.discrepancy import Discrepancy
+from pymc_infoplan.core.values.rows import ROW, Rows, row_index
+from pymc_infoplan.criteria.aim import Aim, Names, default_cost, features_of
+from pymc_infoplan.criteria.decision import Decision
 from pymc_infoplan.errors import (
     ActionError,
     OptionError,
@@ -29,12 +24,17 @@ from pymc_infoplan.errors import (
     warn,
     whole_number,
 )
-from pymc_infoplan.goals.aim import Aim, Names, default_cost, features_of
-from pymc_infoplan.goals.decision import Decision
+from pymc_infoplan.estimators.estimator import Estimator
+from pymc_infoplan.estimators.pooled import PooledEstimator
+from pymc_infoplan.inference.belief import Settings
 from pymc_infoplan.model.preparing import problem_for
-from pymc_infoplan.posterior.belief import Settings
 from pymc_infoplan.problem import Problem, ProblemSource, Schema, Setup, problem_of
 from pymc_infoplan.search.ahead.planning import MAX_HORIZON
+from pymc_infoplan.space.box import Box, Ranges, carries_of
+from pymc_infoplan.space.carry import Carries, check_sources, following
+from pymc_infoplan.space.constraints import Constraints
+from pymc_infoplan.space.ordering import Ordering
+from pymc_infoplan.space.tables import Table, read_table
 from pymc_infoplan.valuation.valuer import Method
 
 MAX_PARTICLES = 1_000_000

@@ -11,13 +11,13 @@ from pymc_infoplan.capabilities import (
 )
 from pymc_infoplan.core.combinations import Feature
 from pymc_infoplan.core.runs import Columns, action_at, described, length, take
-from pymc_infoplan.design.box import Box
-from pymc_infoplan.eig.estimator import simulated
-from pymc_infoplan.eig.means import means_of
+from pymc_infoplan.criteria.predictions.inputs import predicted
+from pymc_infoplan.criteria.predictions.target import checked_inputs, only_outcome, read_inputs
 from pymc_infoplan.errors import ActionError, OptionError
-from pymc_infoplan.goals.inputs import predicted
-from pymc_infoplan.goals.prediction_target import checked_inputs, only_outcome, read_inputs
-from pymc_infoplan.posterior.belief import Belief
+from pymc_infoplan.estimators.estimator import simulated
+from pymc_infoplan.estimators.means import means_of
+from pymc_infoplan.inference.belief import Belief
+from pymc_infoplan.space.box import Box
 from pymc_infoplan.study.options import flag
 from pymc_infoplan.study.state import Purpose
 from pymc_infoplan.study.study import Study

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from pymc_infoplan.core.rows import Rows
 from pymc_infoplan.core.runs import Run, action_at, by_measure, take
+from pymc_infoplan.core.values.rows import Rows
 from pymc_infoplan.errors import InfoplanError
 from pymc_infoplan.study.options import Candidates, example_of
 from pymc_infoplan.study.state import Purpose, State, stream

@@ -21,10 +21,10 @@ from pymc_infoplan.capabilities import (
 from pymc_infoplan.core.runs import FailedRun, Run, Runs, key
 from pymc_infoplan.core.tokens import new_token
 from pymc_infoplan.errors import OptionError
-from pymc_infoplan.posterior import checks, fit
-from pymc_infoplan.posterior.audit import Auditor
-from pymc_infoplan.posterior.belief import Belief, Settings
-from pymc_infoplan.posterior.updater import Updater
+from pymc_infoplan.inference import checks, fit
+from pymc_infoplan.inference.audit import Auditor
+from pymc_infoplan.inference.belief import Belief, Settings
+from pymc_infoplan.inference.updater import Updater
 from pymc_infoplan.problem import Problem
 from pymc_infoplan.smc.particles import Particles
 

@@ -17,19 +17,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_infoplan.core.categories import LABELS_OF_CODES
 from pymc_infoplan.core.combinations import Feature, present, refuse_clashes
-from pymc_infoplan.core.rows import Rows, check_single_use
 from pymc_infoplan.core.runs import Columns, Run, Runs, action_at, history_table, stack, take
-from pymc_infoplan.design.box import Box, Ranges, carries_of
-from pymc_infoplan.design.constraints import Constraints
-from pymc_infoplan.design.failures import Failures
-from pymc_infoplan.design.rules import Picks, Rules
-from pymc_infoplan.design.tables import Table
+from pymc_infoplan.core.values.categories import LABELS_OF_CODES
+from pymc_infoplan.core.values.rows import Rows, check_single_use
+from pymc_infoplan.criteria.aim import Aim, Names, criterion_for, default_cost
+from pymc_infoplan.criteria.criterion import Criterion
 from pymc_infoplan.errors import ActionError, OptionError, listed, warn
-from pymc_infoplan.goals.aim import Aim, Names, default_cost, goal_for
-from pymc_infoplan.goals.criterion import Criterion
-from pymc_infoplan.posterior.belief import Belief
+from pymc_infoplan.inference.belief import Belief
 from pymc_infoplan.problem import Problem
 from pymc_infoplan.search.ahead import planning
 from pymc_infoplan.search.ahead.branches import Outlook
@@ -37,7 +32,13 @@ from pymc_infoplan.search.batches import choose
 from pymc_infoplan.search.defined import Defined, where_defined
 from pymc_infoplan.search.design import Design
 from pymc_infoplan.search.spaces import Space
-from pymc_infoplan.study import course, options, retracing
+from pymc_infoplan.space.box import Box, Ranges, carries_of
+from pymc_infoplan.space.constraints import Constraints
+from pymc_infoplan.space.failures import Failures
+from pymc_infoplan.space.rules import Picks, Rules
+from pymc_infoplan.space.tables import Table
+from pymc_infoplan.study import course, options
+from pymc_infoplan.study.changes import retracing
 from pymc_infoplan.study.columns import check_candidates
 from pymc_infoplan.study.offer import Offer, holding, in_state, with_carries
 from pymc_infoplan.study.options import Specification
@@ -69,7 +70,7 @@ class Study:
     """What was specified, what that means for the model, and how far the study has come."""
 
     spec: Specification
-    goal: Criterion
+    criterion: Criterion
     own_candidates: Table | Box
     """Those of `spec`, checked. To choose among candidates, call `candidates`."""
     state: State
@@ -82,7 +83,7 @@ class Study:
     def preview(cls, spec: Specification, state: State) -> "Study":
         """Return a study without candidates, for the first call of an `actions` function."""
         nothing = options.NO_CANDIDATES
-        return cls(spec, goal_for(state.belief.problem, None, nothing), nothing, state)
+        return cls(spec, criterion_for(state.belief.problem, None, nothing), nothing, state)
 
     @property
     def is_preview(self) -> bool:
@@ -122,9 +123,9 @@ class Study:
         study.refuse()
         if problem is not self.problem:
             study = study.with_state(belief=replace(self.belief, problem=problem))
-        goal = goal_for(problem, target, self.own_candidates)
+        criterion = criterion_for(problem, target, self.own_candidates)
         spec.check_target()
-        return replace(study, goal=goal)
+        return replace(study, criterion=criterion)
 
     def candidates(self, planner: object, actions: Any = None) -> Table | Box:
         """Return the checked candidates for the next choice: `actions`, or else the study's own."""
@@ -164,7 +165,7 @@ class Study:
         state, candidates = self.state, self.candidates(planner, actions)
         now = course.carried_in(state, carries := carries_of(candidates), carried)
         candidates = holding(candidates, now, self.problem.schema)
-        check_candidates(self.problem.schema, candidates, self.goal)
+        check_candidates(self.problem.schema, candidates, self.criterion)
         if now and isinstance(candidates, Table):
             now = action_at({name: candidates.columns[name] for name in now}, 0)
         failures = Failures()
@@ -204,7 +205,7 @@ class Study:
     def back_ends(self, method: Any, rng: np.random.Generator) -> BackEnds:
         """Return what values runs now. `method` is the user's argument."""
         pending = [run.action for run in self.state.pending]
-        criterion, method = self.goal.at(self.belief), options.read_method(method)
+        criterion, method = self.criterion.at(self.belief), options.read_method(method)
         self.refuse(*present({Feature.GAUSSIAN: method == "gaussian"}))
         return BackEnds(
             Question(self.belief, criterion, pending, self.state.design_seed, method), rng
@@ -258,7 +259,7 @@ class Study:
 
         Runs that were told without their plan have no such figure, and are left out of both.
         """
-        if self.goal.information is not None:  # the record is of nats, which are not the value
+        if self.criterion.information is not None:  # the record is of nats, which are not the value
             return 0.0, 0.0
         told = iter(self.belief.history)
         steps = [(x.mi, sum(run.cost for run in islice(told, x.runs))) for x in self.state.steps]

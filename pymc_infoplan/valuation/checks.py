@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from pymc_infoplan.core.runs import Columns, key, stack
-from pymc_infoplan.eig.estimate import Estimate
-from pymc_infoplan.goals.gaussian import Covariances
-from pymc_infoplan.goals.information import Information
-from pymc_infoplan.goals.scorer import Actions
+from pymc_infoplan.criteria.gaussian.covariances import Covariances
+from pymc_infoplan.criteria.information import Information
+from pymc_infoplan.criteria.scorer import Actions
+from pymc_infoplan.estimators.estimate import Estimate
 from pymc_infoplan.valuation.gaussian import MIN_DRAWS, Gaussian
 from pymc_infoplan.valuation.sequences import SequenceValuer, Totals
 

@@ -7,14 +7,14 @@ import numpy as np
 
 from pymc_infoplan.core.progress import progress
 from pymc_infoplan.core.resampling import systematic
-from pymc_infoplan.eig.estimator import simulated
-from pymc_infoplan.eig.joint import joined
+from pymc_infoplan.criteria.gaussian.covariances import Covariances, Values
+from pymc_infoplan.criteria.reweighted import reweighted
+from pymc_infoplan.criteria.scorer import FEWEST_STUDIES, Actions, affordable_studies, replicates
 from pymc_infoplan.errors import ModelError
-from pymc_infoplan.goals.gaussian import Covariances, Values
-from pymc_infoplan.goals.reweighted import reweighted
-from pymc_infoplan.goals.scorer import FEWEST_STUDIES, Actions, affordable_studies, replicates
-from pymc_infoplan.posterior.belief import Belief
-from pymc_infoplan.posterior.gaussian import Frame, is_constant
+from pymc_infoplan.estimators.estimator import simulated
+from pymc_infoplan.estimators.predictive.joint import joined
+from pymc_infoplan.inference.belief import Belief
+from pymc_infoplan.inference.gaussian import Frame, is_constant
 from pymc_infoplan.smc.particles import merge_copies
 from pymc_infoplan.valuation.fantasies import fantasy_posteriors
 from pymc_infoplan.valuation.gaussian import scoring_draws
@@ -39,7 +39,7 @@ def by_reweighting(
     belief: Belief, values: Values, actions: Actions, seed: int
 ) -> np.ndarray | None:
     """Return None if the runs teach too much for the particles, or are too many."""
-    if not belief.problem.memoryless:
+    if not belief.problem.independent_runs:
         return None
     found, weights = centred(belief, values)
     points = np.asfortranarray(belief.particles.flat)

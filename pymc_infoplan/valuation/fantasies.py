@@ -15,9 +15,9 @@ import numpy as np
 from pymc_infoplan.core.progress import progress
 from pymc_infoplan.core.resampling import systematic
 from pymc_infoplan.core.runs import Columns, action_at, key, length, stack
-from pymc_infoplan.eig.estimate import Estimate, average, summed
-from pymc_infoplan.goals.scorer import ROUGH_PARTICLES, Actions, Scorer
-from pymc_infoplan.posterior.belief import Belief
+from pymc_infoplan.criteria.scorer import ROUGH_PARTICLES, Actions, Scorer
+from pymc_infoplan.estimators.estimate import Estimate, average, summed
+from pymc_infoplan.inference.belief import Belief
 from pymc_infoplan.valuation.valuer import Question, Valuer
 
 SPARE_TRUTHS = 32

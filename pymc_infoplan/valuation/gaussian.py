@@ -10,10 +10,10 @@ from functools import cached_property, partial
 import numpy as np
 
 from pymc_infoplan.core.runs import Columns, length
-from pymc_infoplan.eig.estimate import Estimate
-from pymc_infoplan.goals.gaussian import DIGITS, SIGNS, Covariances
-from pymc_infoplan.goals.scorer import Actions
-from pymc_infoplan.posterior.gaussian import Frame
+from pymc_infoplan.criteria.gaussian.covariances import DIGITS, SIGNS, Covariances
+from pymc_infoplan.criteria.scorer import Actions
+from pymc_infoplan.estimators.estimate import Estimate
+from pymc_infoplan.inference.gaussian import Frame
 from pymc_infoplan.valuation.leverages import Candidates, Leverages
 from pymc_infoplan.valuation.sequences import Advance, SequenceValuer, Totals
 from pymc_infoplan.valuation.valuer import ExchangeValuer, Question

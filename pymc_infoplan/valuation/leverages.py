@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_infoplan.goals.gaussian import SIGNS, Covariances
+from pymc_infoplan.criteria.gaussian.covariances import SIGNS, Covariances
 from pymc_infoplan.valuation.valuer import ExchangeValuer, Pool
 
 SHARP = 1e6

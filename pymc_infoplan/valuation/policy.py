@@ -20,13 +20,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pymc_infoplan.core.runs import Columns, action_at, key, length, stack
-from pymc_infoplan.eig.estimate import Estimate, difference
+from pymc_infoplan.criteria.criterion import Reach
+from pymc_infoplan.criteria.gaussian.covariances import Values
+from pymc_infoplan.criteria.information import Information
+from pymc_infoplan.criteria.scorer import Actions
 from pymc_infoplan.errors import NotGaussian, OptionError, warn
-from pymc_infoplan.goals.criterion import Reach
-from pymc_infoplan.goals.gaussian import Values
-from pymc_infoplan.goals.information import Information
-from pymc_infoplan.goals.scorer import Actions
-from pymc_infoplan.posterior.gaussian import MAX_POINTS
+from pymc_infoplan.estimators.estimate import Estimate, difference
+from pymc_infoplan.inference.gaussian import MAX_POINTS
 from pymc_infoplan.valuation import expected_sd
 from pymc_infoplan.valuation.checks import PART_NATS, gap_in_first_steps, gap_in_parts, relative_gap
 from pymc_infoplan.valuation.fantasies import Fantasies

@@ -16,11 +16,11 @@ from functools import cached_property
 import numpy as np
 
 from pymc_infoplan.core.runs import Columns, blocks_of, length, stack, take
-from pymc_infoplan.eig.estimate import RESOLVED_FROM, Estimate, concatenate
-from pymc_infoplan.eig.estimator import simulated
-from pymc_infoplan.goals.reweighted import Gain
-from pymc_infoplan.goals.scorer import Actions
-from pymc_infoplan.posterior.gaussian import MAX_INVALID
+from pymc_infoplan.criteria.reweighted import Gain
+from pymc_infoplan.criteria.scorer import Actions
+from pymc_infoplan.estimators.estimate import RESOLVED_FROM, Estimate, concatenate
+from pymc_infoplan.estimators.estimator import simulated
+from pymc_infoplan.inference.gaussian import MAX_INVALID
 from pymc_infoplan.valuation.valuer import ExchangeValuer, Pool, Question
 
 BLOCK = 2**19
@@ -55,7 +55,7 @@ class Reweighting(ExchangeValuer):
     def of(cls, question: Question, studies: int, particles: int) -> "Reweighting | None":
         """Return the valuer of the pending runs, or None if the criterion or the model has none."""
         belief = question.belief
-        if not belief.problem.memoryless:
+        if not belief.problem.independent_runs:
             return None
         rng = np.random.default_rng([question.seed, studies])
         points = np.asfortranarray(belief.particles.shuffled(rng, particles))

@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from pymc_infoplan.core.runs import Columns, action_at, length, take
-from pymc_infoplan.eig.estimate import Estimate
+from pymc_infoplan.estimators.estimate import Estimate
 from pymc_infoplan.valuation.valuer import Valuer
 
 

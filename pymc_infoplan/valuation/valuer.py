@@ -11,11 +11,11 @@ from typing import Literal
 import numpy as np
 
 from pymc_infoplan.core.runs import Columns
-from pymc_infoplan.eig.estimate import Estimate
-from pymc_infoplan.goals.criterion import Criterion
-from pymc_infoplan.goals.objective import Objective
-from pymc_infoplan.goals.scorer import Actions
-from pymc_infoplan.posterior.belief import Belief
+from pymc_infoplan.criteria.criterion import Criterion
+from pymc_infoplan.criteria.objective import Objective
+from pymc_infoplan.criteria.scorer import Actions
+from pymc_infoplan.estimators.estimate import Estimate
+from pymc_infoplan.inference.belief import Belief
 
 Method = Literal["particles", "gaussian"]
 

@@ -9,7 +9,8 @@ import pytest
 from scipy import special
 
 import pymc_infoplan as ip
-from pymc_infoplan.model.graph import tape, tape_machine
+from pymc_infoplan.model.graph.tape import machine
+from pymc_infoplan.model.graph.tape import tracing as tape
 from tests.helpers import conjugate, draws, line_model, planner
 
 SMALL = {"draws": 60, "chains": 2, "resample_below": 1}
@@ -45,7 +46,7 @@ def a_tape_beyond_the_range_of_floats():
     point = pt.vector(shape=(2,))
     program = tape.Tracer(pt.expm1(point[0]) + pt.gammaln(point[1]), point).program((), 1)
     points = np.array([[1e3, 1.0], [0.5, 0.0], [0.5, 2.5]])
-    values, _ = tape_machine.run(program, points, True)
+    values, _ = machine.run(program, points, True)
     assert values == pytest.approx([np.inf, np.inf, np.expm1(0.5) + special.gammaln(2.5)])
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import pymc_infoplan as ip
 from pymc_infoplan.planner import study_of
-from pymc_infoplan.study.tell import checked_run
+from pymc_infoplan.study.changes.tell import checked_run
 from tests.helpers import rough_planner
 
 bmb = pytest.importorskip("bambi")

@@ -9,7 +9,7 @@ import pytest
 import xarray as xr
 
 import pymc_infoplan as ip
-from pymc_infoplan.design.tables import read_table
+from pymc_infoplan.space.tables import read_table
 from pymc_infoplan.storage import netcdf, values
 from tests.study.problems import KINDS, assert_same, fresh, parts, subjects_model
 

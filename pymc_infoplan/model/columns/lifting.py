@@ -17,7 +17,7 @@ from pytensor.graph import Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.shape import Shape
 
-from pymc_infoplan.core.matches import Match
+from pymc_infoplan.core.values.matches import Match
 from pymc_infoplan.errors import ModelError, is_number, listed, warn
 from pymc_infoplan.model.columns.doubts import Doubts
 from pymc_infoplan.model.columns.matching import Array, explain, usable_columns

@@ -18,8 +18,8 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Variable
 
-from pymc_infoplan.core.discrepancy import Axis, Basis, Feature
 from pymc_infoplan.core.runs import Columns, length
+from pymc_infoplan.core.values.discrepancy import Axis, Basis, Feature
 from pymc_infoplan.errors import ModelError
 from pymc_infoplan.model.graph.latents import constant_value
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pytensor.graph import Apply, Variable
 from pytensor.graph.traversal import ancestors
 
-from pymc_infoplan.core.discrepancy import Feature
+from pymc_infoplan.core.values.discrepancy import Feature
 from pymc_infoplan.model.experiment.inputs import lookups
 from pymc_infoplan.model.graph.latents import Latents
 from pymc_infoplan.model.graph.rewriting import depends, is_tensor

@@ -7,9 +7,9 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from pymc_infoplan.core.discrepancy import Basis, Discrepancy, Feature
-from pymc_infoplan.core.rows import ROW
 from pymc_infoplan.core.runs import Columns, length, take
+from pymc_infoplan.core.values.discrepancy import Basis, Discrepancy, Feature
+from pymc_infoplan.core.values.rows import ROW
 from pymc_infoplan.errors import ModelError, OptionError, listed, warn
 from pymc_infoplan.model.discrepancy.basis import eigenfunctions, own_directions
 from pymc_infoplan.model.discrepancy.features import features_of

@@ -14,8 +14,8 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 
-from pymc_infoplan.core.discrepancy import Basis
-from pymc_infoplan.core.rows import ROW
+from pymc_infoplan.core.values.discrepancy import Basis
+from pymc_infoplan.core.values.rows import ROW
 from pymc_infoplan.errors import ModelError
 from pymc_infoplan.model.discrepancy.basis import kernel
 from pymc_infoplan.model.discrepancy.locations import Location, locate

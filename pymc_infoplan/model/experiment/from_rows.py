@@ -6,7 +6,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph import Variable
 
-from pymc_infoplan.core.rows import ROW
+from pymc_infoplan.core.values.rows import ROW
 from pymc_infoplan.errors import ModelError
 from pymc_infoplan.model.experiment import series
 from pymc_infoplan.model.experiment.effects import is_row_effect

@@ -20,7 +20,7 @@ from pytensor.tensor.basic import ScalarFromTensor
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.shape import Shape
 
-from pymc_infoplan.core.matches import Match
+from pymc_infoplan.core.values.matches import Match
 from pymc_infoplan.errors import ActionError, listed
 from pymc_infoplan.model.graph.distributions import is_discrete, is_random, parameters
 from pymc_infoplan.model.graph.rewriting import depends, indexed_axes, substitute

@@ -1,6 +1,6 @@
 """Recognise, in a graph, the distributions that have compiled kernels or finitely many values.
 
-`recognise` maps a PyMC distribution to its class in `eig.families`. The parameters are then
+`recognise` maps a PyMC distribution to its class in `predictive.families`. The parameters are then
 computed once for each action and particle, and not again for each simulated outcome.
 """
 
@@ -12,7 +12,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph import Variable
 
-from pymc_infoplan.eig import families
+from pymc_infoplan.estimators.predictive import families
 from pymc_infoplan.model.graph.array_rules import cholesky
 from pymc_infoplan.model.graph.rewriting import depends
 

@@ -15,7 +15,7 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.traversal import ancestors
 
-from pymc_infoplan.core.matches import Match
+from pymc_infoplan.core.values.matches import Match
 from pymc_infoplan.errors import ModelError
 from pymc_infoplan.model.columns.lifting import add_input, widened
 from pymc_infoplan.model.columns.source import SourceTable
@@ -24,8 +24,8 @@ from pymc_infoplan.model.formulas import responses
 from pymc_infoplan.model.formulas.fits import CENTRED, Translation
 from pymc_infoplan.model.formulas.predictors import Predictor, centres_of, label_of
 from pymc_infoplan.model.formulas.terms import Terms, columns_in, nodes_of
+from pymc_infoplan.model.graph.plain import plain_model
 from pymc_infoplan.model.graph.snapshot import copied, forget, rename, replace_in_place
-from pymc_infoplan.model.plain import plain_model
 
 
 def is_bambi(model: Any) -> bool:

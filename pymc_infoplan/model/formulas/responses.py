@@ -11,7 +11,7 @@ import pytensor.tensor as pt
 from pytensor.graph import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
-from pymc_infoplan.core.categories import Categories
+from pymc_infoplan.core.values.categories import Categories
 from pymc_infoplan.errors import ModelError, listed
 from pymc_infoplan.model.columns.doubts import Doubt
 from pymc_infoplan.model.columns.matching import usable_columns

@@ -23,7 +23,7 @@ from pymc_infoplan.core.labels import SAMPLE
 from pymc_infoplan.errors import OptionError, listed
 from pymc_infoplan.model.graph.evaluate import Function, numpy_function, once, python_only
 from pymc_infoplan.model.graph.rewriting import freeze, simplify, substitute, widest
-from pymc_infoplan.model.graph.tape import Term, Tracer, repays_tape
+from pymc_infoplan.model.graph.tape.tracing import Term, Tracer, repays_tape
 from pymc_infoplan.model.graph.vectorised import vectorised
 
 CHUNK_ELEMENTS = 2**17

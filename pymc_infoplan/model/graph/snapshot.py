@@ -20,7 +20,7 @@ from pytensor.graph.traversal import toposort
 from pymc_infoplan.core.compat import restore_histories
 from pymc_infoplan.errors import ModelError
 from pymc_infoplan.model.graph.distributions import is_random
-from pymc_infoplan.model.graph.lowering import has_named_dims, lowered
+from pymc_infoplan.model.graph.named.lowering import has_named_dims, lowered
 from pymc_infoplan.model.graph.rewriting import depends
 
 Parts = TypeVar("Parts")

@@ -9,7 +9,7 @@ import pandas as pd
 import pymc as pm
 
 from pymc_infoplan.core.labels import axes_of, check_order, in_order
-from pymc_infoplan.core.levels import Levels
+from pymc_infoplan.core.values.levels import Levels
 from pymc_infoplan.errors import OptionError, is_number, listed
 from pymc_infoplan.model.experiment.inputs import Input
 from pymc_infoplan.model.graph.rewriting import depends

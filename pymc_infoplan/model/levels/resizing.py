@@ -13,8 +13,8 @@ from pymc.distributions.distribution import support_point
 from pytensor.compile import SharedVariable
 from pytensor.graph import Variable
 
-from pymc_infoplan.core.levels import Levels
 from pymc_infoplan.core.runs import as_column
+from pymc_infoplan.core.values.levels import Levels
 from pymc_infoplan.errors import ActionError, ModelError, OptionError, listed
 from pymc_infoplan.model.experiment.inputs import data_inputs, read_input
 from pymc_infoplan.model.graph.distributions import batch_ndim, has_own_transform

@@ -8,9 +8,9 @@ import numpy as np
 import pymc as pm
 
 from pymc_infoplan.core.runs import Columns, Runs
-from pymc_infoplan.eig.predictive import Predictive
+from pymc_infoplan.estimators.predictive.base import Predictive
 from pymc_infoplan.model.experiment.inputs import Input
-from pymc_infoplan.model.graph.tape import Term
+from pymc_infoplan.model.graph.tape.tracing import Term
 
 
 def evenly_spaced(count: int, most: int) -> np.ndarray:

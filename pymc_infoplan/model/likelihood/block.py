@@ -9,7 +9,7 @@ import numpy as np
 
 from pymc_infoplan.model.graph.evaluate import once
 from pymc_infoplan.model.graph.latents import CHUNK_ELEMENTS, in_chunks
-from pymc_infoplan.model.graph.tape import Term, repays_tape
+from pymc_infoplan.model.graph.tape.tracing import Term, repays_tape
 from pymc_infoplan.model.likelihood.functions import Functions
 
 

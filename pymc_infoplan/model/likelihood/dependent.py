@@ -15,9 +15,9 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from pymc_infoplan.core.runs import Columns, Runs, length, stack, take
-from pymc_infoplan.eig.families import Normal
-from pymc_infoplan.eig.predictive import Predictive
 from pymc_infoplan.errors import ActionError
+from pymc_infoplan.estimators.predictive.base import Predictive
+from pymc_infoplan.estimators.predictive.families import Normal
 from pymc_infoplan.model.experiment.experiment import JointRows
 from pymc_infoplan.model.experiment.inputs import Input
 from pymc_infoplan.model.experiment.observe import counterparts, dimension, register
@@ -25,7 +25,7 @@ from pymc_infoplan.model.graph.array_rules import cholesky, solve_lower
 from pymc_infoplan.model.graph.evaluate import Function, once
 from pymc_infoplan.model.graph.latents import CHUNK_ELEMENTS, Latents
 from pymc_infoplan.model.graph.rewriting import simplify, substitute
-from pymc_infoplan.model.graph.tape import Term
+from pymc_infoplan.model.graph.tape.tracing import Term
 from pymc_infoplan.model.graph.vectorised import Axes, vectorised
 from pymc_infoplan.model.likelihood.base import Likelihood, probe_actions
 

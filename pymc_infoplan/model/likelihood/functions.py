@@ -25,7 +25,7 @@ from pymc_infoplan.model.graph.distributions import is_discrete, is_random, leav
 from pymc_infoplan.model.graph.evaluate import Function, once
 from pymc_infoplan.model.graph.latents import Latents, gradient_of, unflatten
 from pymc_infoplan.model.graph.rewriting import depends, fast_powers, simplify, substitute, widest
-from pymc_infoplan.model.graph.tape import Term, Tracer
+from pymc_infoplan.model.graph.tape.tracing import Term, Tracer
 from pymc_infoplan.model.graph.vectorised import is_close, rounding_tolerance, vectorised
 from pymc_infoplan.model.likelihood.parametric import Parametric, known_parts
 from pymc_infoplan.model.likelihood.pullback import Pullback, pullback_of

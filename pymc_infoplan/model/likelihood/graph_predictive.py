@@ -10,9 +10,9 @@ import numpy as np
 import pymc as pm
 from pytensor.graph import Variable
 
-from pymc_infoplan.eig.families import count_nodes, split
-from pymc_infoplan.eig.predictive import Nodes, Parameters, Predictive
 from pymc_infoplan.errors import ModelError, listed
+from pymc_infoplan.estimators.predictive.base import Nodes, Parameters, Predictive
+from pymc_infoplan.estimators.predictive.families import count_nodes, split
 from pymc_infoplan.model.graph.distributions import is_discrete
 from pymc_infoplan.model.graph.latents import MAX_ELEMENTS
 from pymc_infoplan.model.likelihood.functions import Functions

@@ -15,8 +15,8 @@ import numpy as np
 import pymc as pm
 
 from pymc_infoplan.core.runs import Columns, Run, Runs, length, measured, stack
-from pymc_infoplan.eig.predictive import Predictive
 from pymc_infoplan.errors import ActionError, ModelError
+from pymc_infoplan.estimators.predictive.base import Predictive
 from pymc_infoplan.model.experiment.domains import Domain
 from pymc_infoplan.model.experiment.effects import NODE_COUNTS
 from pymc_infoplan.model.experiment.experiment import Experiment
@@ -25,7 +25,7 @@ from pymc_infoplan.model.experiment.observe import observe_independent
 from pymc_infoplan.model.graph.distributions import is_discrete
 from pymc_infoplan.model.graph.evaluate import ONE_AT_A_TIME
 from pymc_infoplan.model.graph.latents import Latents
-from pymc_infoplan.model.graph.tape import Term
+from pymc_infoplan.model.graph.tape.tracing import Term
 from pymc_infoplan.model.likelihood.base import Likelihood, probe_actions
 from pymc_infoplan.model.likelihood.block import Block
 from pymc_infoplan.model.likelihood.functions import Functions

@@ -18,8 +18,8 @@ import pytensor.tensor as pt
 from pytensor.graph import Variable
 
 from pymc_infoplan.core.runs import MEASURE, Columns, Run, action_at, length, stack, take
-from pymc_infoplan.eig.estimator import simulated
 from pymc_infoplan.errors import ModelError, NoRoute, listed
+from pymc_infoplan.estimators.estimator import simulated
 from pymc_infoplan.model.experiment import effects
 from pymc_infoplan.model.experiment.inputs import Input, data_inputs
 from pymc_infoplan.model.graph.distributions import outcome_logp

@@ -17,13 +17,13 @@ import numpy as np
 import pandas as pd
 
 from pymc_infoplan.core.runs import Columns, length, take
-from pymc_infoplan.design.carry import finite_rows, repeated
-from pymc_infoplan.design.rules import Pick
+from pymc_infoplan.criteria.objective import Objective
 from pymc_infoplan.errors import ActionError
-from pymc_infoplan.goals.objective import Objective
 from pymc_infoplan.search.ahead.branches import Branches, Children, Step
 from pymc_infoplan.search.ahead.paths import Paths, path_shares
 from pymc_infoplan.search.ahead.proposals import features
+from pymc_infoplan.space.carry import finite_rows, repeated
+from pymc_infoplan.space.rules import Pick
 from pymc_infoplan.valuation.sequences import SequenceValuer, Totals
 
 GRIDS = (2, 3, 5, 8, 14, 24, 48, 128, 1024)

@@ -12,15 +12,15 @@ import numpy as np
 import pandas as pd
 
 from pymc_infoplan.core.runs import Columns, action_at, length, stack, take
-from pymc_infoplan.design.box import Box
-from pymc_infoplan.design.carry import Carries, repeated
-from pymc_infoplan.design.constraints import Constraints, unused
-from pymc_infoplan.design.failures import Failures
-from pymc_infoplan.design.quotas import Tally
-from pymc_infoplan.design.rules import Pick, Picks, Rules
-from pymc_infoplan.design.tables import Table
 from pymc_infoplan.search.ahead.proposals import Hints, Proposals
 from pymc_infoplan.search.choice import Choice
+from pymc_infoplan.space.box import Box
+from pymc_infoplan.space.carry import Carries, repeated
+from pymc_infoplan.space.constraints import Constraints, unused
+from pymc_infoplan.space.failures import Failures
+from pymc_infoplan.space.quotas import Tally
+from pymc_infoplan.space.rules import Pick, Picks, Rules
+from pymc_infoplan.space.tables import Table
 
 
 @dataclass(frozen=True, eq=False)

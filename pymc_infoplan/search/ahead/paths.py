@@ -12,12 +12,12 @@ from functools import cache
 import numpy as np
 
 from pymc_infoplan.core.runs import Columns, action_at, by_measure, length, take
-from pymc_infoplan.design.carry import Carries, finite_rows, following, repeated
-from pymc_infoplan.eig.estimator import simulated
-from pymc_infoplan.eig.outcomes import tail_heavy_edges
-from pymc_infoplan.eig.predictive import Predictive
-from pymc_infoplan.posterior.belief import Belief
+from pymc_infoplan.estimators.estimator import simulated
+from pymc_infoplan.estimators.outcomes import tail_heavy_edges
+from pymc_infoplan.estimators.predictive.base import Predictive
+from pymc_infoplan.inference.belief import Belief
 from pymc_infoplan.search.ahead.proposals import features
+from pymc_infoplan.space.carry import Carries, finite_rows, following, repeated
 from pymc_infoplan.valuation.sequences import SequenceValuer
 
 DRAWS = 16

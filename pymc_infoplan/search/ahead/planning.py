@@ -10,10 +10,7 @@ import numpy as np
 
 from pymc_infoplan.core.combinations import Feature, refuse_clashes
 from pymc_infoplan.core.runs import stack, take
-from pymc_infoplan.design.box import Box
-from pymc_infoplan.design.rules import Rules
-from pymc_infoplan.design.tables import Table
-from pymc_infoplan.eig.estimate import SATURATED_FROM, Estimate
+from pymc_infoplan.estimators.estimate import SATURATED_FROM, Estimate
 from pymc_infoplan.search import batches
 from pymc_infoplan.search.ahead.beam import Sequences
 from pymc_infoplan.search.ahead.branches import Branches, Outlook, Step
@@ -21,6 +18,9 @@ from pymc_infoplan.search.ahead.paths import DRAWS, Paths
 from pymc_infoplan.search.ahead.search import Effort, Found, Search
 from pymc_infoplan.search.design import Design, PlannedSequence, actions_of
 from pymc_infoplan.search.spaces import Space
+from pymc_infoplan.space.box import Box
+from pymc_infoplan.space.rules import Rules
+from pymc_infoplan.space.tables import Table
 from pymc_infoplan.valuation import checks
 from pymc_infoplan.valuation.gaussian import Gaussian
 from pymc_infoplan.valuation.policy import BackEnds

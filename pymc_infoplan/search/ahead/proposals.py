@@ -15,10 +15,10 @@ import pandas as pd
 from scipy.stats import qmc
 
 from pymc_infoplan.core.runs import Columns, action_at
-from pymc_infoplan.design.box import Box, Ranges
-from pymc_infoplan.design.rules import Menu, Picks, Rules
-from pymc_infoplan.design.tables import Table
 from pymc_infoplan.search.choice import Choice
+from pymc_infoplan.space.box import Box, Ranges
+from pymc_infoplan.space.rules import Menu, Picks, Rules
+from pymc_infoplan.space.tables import Table
 
 MAX_CORNERS, MAX_FEATURES = 16, 24
 MAX_POOL, THIN_POOL = 2048, 192

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 
 from pymc_infoplan.core.progress import progress
-from pymc_infoplan.design.rules import dead_end
-from pymc_infoplan.goals.objective import Objective
+from pymc_infoplan.criteria.objective import Objective
 from pymc_infoplan.search.ahead.beam import EARLY, Beam, Sequences
 from pymc_infoplan.search.ahead.branches import Branches, Step
 from pymc_infoplan.search.ahead.paths import Paths
 from pymc_infoplan.search.ahead.proposals import features
+from pymc_infoplan.space.rules import dead_end
 from pymc_infoplan.valuation.sequences import SequenceValuer, Totals
 
 FINALISTS = 6

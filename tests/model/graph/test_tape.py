@@ -13,9 +13,10 @@ from pytensor.tensor.elemwise import Elemwise
 from scipy import special, stats
 
 import pymc_infoplan as ip
-from pymc_infoplan.model.graph import tape, tape_machine, tape_rules
 from pymc_infoplan.model.graph.latents import Latents
 from pymc_infoplan.model.graph.rewriting import inline, simplify
+from pymc_infoplan.model.graph.tape import machine, rules
+from pymc_infoplan.model.graph.tape import tracing as tape
 from pymc_infoplan.planner import study_of
 from tests.helpers import line_model, planner
 from tests.model.graph.test_evaluator import AWKWARD, SCALAR_OPS, STEPS, performed, pytensors
@@ -28,7 +29,7 @@ NUMBERS = [*AWKWARD["float64"], -745.0, 5e-324, 709.7, 26.0, 1e300]
 def taped(density, point, points):
     """The value and the gradient by a tape that nothing has checked."""
     program = tape.Tracer(density, point).program((), 1)
-    return tape_machine.run(program, np.array(points, float), True)
+    return machine.run(program, np.array(points, float), True)
 
 
 def operands(kind):
@@ -37,7 +38,7 @@ def operands(kind):
     return Elemwise(op), point, [point[i] for i in range(point.type.shape[0])]
 
 
-@pytest.mark.parametrize("kind", tape_rules._NUMERIC, ids=lambda x: x.__name__)
+@pytest.mark.parametrize("kind", rules._NUMERIC, ids=lambda x: x.__name__)
 def test_a_scalar_rule_has_pytensors_values(kind):
     op, point, parts = operands(kind)
     rows = np.array(list(itertools.product(NUMBERS, repeat=len(parts))))
@@ -54,7 +55,7 @@ def test_a_scalar_rule_has_pytensors_values(kind):
             np.testing.assert_allclose(ours, expected[chosen], 1e-12, 1e-300)
 
 
-@pytest.mark.parametrize("kind", tape_rules._NUMERIC, ids=lambda x: x.__name__)
+@pytest.mark.parametrize("kind", rules._NUMERIC, ids=lambda x: x.__name__)
 def test_a_scalar_rule_has_pytensors_gradient(kind):
     op, point, parts = operands(kind)
     if kind is ps.Clip:  # with its limits in order
@@ -113,7 +114,7 @@ def test_an_array_operation_is_right_or_refused(name):
     rows = np.random.default_rng(0).normal(size=(3, 8))
     try:
         values, gradients = taped(simplify([density])[0], point, rows)
-    except tape_rules.Untraceable:
+    except rules.Untraceable:
         assert name in UNTRACEABLE
         return
     function = pytensors([point], inline([density])[0])
@@ -140,12 +141,12 @@ def test_a_model_of_many_families_has_pymcs_density():
         pm.Censored("read", noisy, -1, 1, observed=rng.normal(size=90).clip(-1, 1))
     latents = Latents(model)
     assert latents._tape is not None
-    points = latents.initial + rng.normal(0, 0.5, (2 * tape_machine.LANES + 5, 21))
+    points = latents.initial + rng.normal(0, 0.5, (2 * machine.LANES + 5, 21))
     values, gradients = latents.log_density(points, gradient=True)
     np.testing.assert_array_equal(latents.log_density(points)[0], values)
     [logp] = inline(latents.of_point([model.logp()]))
     function = pytensors([latents.point], logp)
-    for i in (0, tape_machine.LANES, -1):
+    for i in (0, machine.LANES, -1):
         step = 1e-6 * rng.normal(size=21)
         assert values[i] == pytest.approx(function(points[i]), 1e-9)
         difference = function(points[i] + step) - function(points[i] - step)
@@ -156,8 +157,8 @@ def test_a_check_is_passed_only_where_the_data_satisfy_it():
     point, limit = pt.vector(shape=(1,)), pt.dvector()
     checked = pt.vectorize(lambda x: Assert()(point[0], x > 0), "()->()")(limit)
     tracer = tape.Tracer(checked, point, [limit])
-    assert tape_machine.run(tracer.program([[1.0, 2.0]], 1), np.array([[3.0]]), False) == [6.0]
-    with pytest.raises(tape_rules.Untraceable):
+    assert machine.run(tracer.program([[1.0, 2.0]], 1), np.array([[3.0]]), False) == [6.0]
+    with pytest.raises(rules.Untraceable):
         tracer.program([[1.0, -2.0]], 1)
 
 
@@ -170,13 +171,13 @@ def exponentials():
 @pytest.mark.parametrize("fault", ["value", "slope", "no rule"])
 def test_a_faulty_tape_is_not_used(fault, monkeypatch):
     assert exponentials()._tape is not None
-    run = tape_machine.run
+    run = machine.run
     if fault == "value":
-        monkeypatch.setitem(tape_rules._NUMERIC, ps.Exp, tape_rules._NUMERIC[ps.Expm1])
+        monkeypatch.setitem(rules._NUMERIC, ps.Exp, rules._NUMERIC[ps.Expm1])
     elif fault == "slope":
-        monkeypatch.setattr(tape_machine, "run", lambda *x: [run(*x)[0], 1.01 * run(*x)[1]])
+        monkeypatch.setattr(machine, "run", lambda *x: [run(*x)[0], 1.01 * run(*x)[1]])
     else:
-        monkeypatch.delitem(tape_rules._NUMERIC, ps.Exp)
+        monkeypatch.delitem(rules._NUMERIC, ps.Exp)
     points = np.random.default_rng(0).normal(size=(5, tape.MANY_COLUMNS))
     values, gradients = exponentials().log_density(points, gradient=True)
     np.testing.assert_allclose(values, (points - np.exp(points)).sum(axis=1))

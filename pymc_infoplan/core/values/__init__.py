@@ -1,0 +1,1 @@
+"""Options and parts of a study as plain values."""

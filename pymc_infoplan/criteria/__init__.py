@@ -1,0 +1,1 @@
+"""What a score means. A criterion turns a belief and candidates into scores."""

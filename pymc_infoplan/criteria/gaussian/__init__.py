@@ -1,0 +1,1 @@
+"""The Gaussian approximation of a criterion, and its corrections."""

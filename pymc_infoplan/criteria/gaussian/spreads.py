@@ -1,0 +1,87 @@
+"""What runs teach about the spreads of a hierarchy, which a linearisation gets wrong.
+
+Let effects be s z, with z standard Normal, and let R = I - Cov(z | s) be their reliability. With z
+summed out, the Fisher matrix of the effects' log spreads has the entries
+
+    A_ij = 2 R_ij**2        (Harville 1977),
+
+where a linearisation at a draw of z gives B_ij = z_i R_ij z_j. That is half too little for effects
+that are measured well, and far too much for those measured poorly. So the change in B that some
+runs make is replaced by the change in A.
+"""
+
+import numpy as np
+
+from pymc_infoplan.capabilities import Effects
+from pymc_infoplan.inference.gaussian import Neighbourhood
+
+
+def given(roots: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """Return roots (S, D, D) of the covariances given some directions (S, k, D), but zero ones."""
+    seen = np.linalg.qr(roots.mT @ axes.mT).Q * axes[:, None].any(axis=3)
+    return np.asarray(roots - roots @ seen @ seen.mT)
+
+
+class Spreads:
+    """K effects, whose spreads depend on k directions, at the S draws of a neighbourhood."""
+
+    def __init__(self, around: Neighbourhood, effects: Effects) -> None:
+        self.columns = effects.columns
+        self.z = (around.centres[:, self.columns] - effects.mean) / effects.sd
+        self.units = (around.stretch[:, self.columns] / effects.sd)[..., None]
+        slopes = np.nan_to_num(around.jacobian(effects.log_spreads), posinf=0, neginf=0)
+        mixtures, values, _ = np.linalg.svd(slopes[0], full_matrices=False)
+        mixed = mixtures[:, values >= 1e-6 * values[0]].T @ slopes
+        self.axes = np.linalg.qr(mixed.mT).Q.mT
+        self.loadings = slopes @ self.axes.mT
+        """(S, K, k): the slopes of the log spreads along the axes."""
+
+    def _reliability(self, rest: np.ndarray) -> np.ndarray:
+        part = self.units * rest[:, self.columns]
+        return np.asarray(np.eye(len(self.columns)) - part @ part.mT)
+
+    def _excess(self, root: np.ndarray) -> np.ndarray:
+        """Return A - B along the axes, (S, k, k)."""
+        r = self._reliability(given(root, self.axes))
+        excess = r * (2 * r - self.z[:, :, None] * self.z[:, None])
+        return np.asarray(self.loadings.mT @ excess @ self.loadings)
+
+    def corrected(self, before: np.ndarray, after: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Mend the roots (H, S, D, D) after some runs. Also return what that adds to the gains."""
+        basis, upper = np.linalg.qr((self.axes @ after).mT)
+        change = upper @ (self._excess(after[0]) - self._excess(before[0])) @ upper.mT
+        values, vectors = np.linalg.eigh(change)
+        # Runs never leave the spreads less sure than they were.
+        old, new = (self.axes @ x[0] for x in (before, after))
+        least = np.exp(np.linalg.slogdet(new @ new.mT)[1] - np.linalg.slogdet(old @ old.mT)[1])
+        values, basis = np.maximum(1 + values, np.fmin(least, 1)[:, None]), basis @ vectors
+        roots = after + (after @ basis * (values**-0.5 - 1)[:, :, None]) @ basis.mT
+        return roots, np.log(values).sum(axis=2) / 2
+
+    def single_gains(self, roots: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Return what the correction adds to the gains (H, S, A) of actions, each on its own."""
+        (draws, size, rank, count), rest = rows.shape, given(roots[0], self.axes)
+        white = (rest.mT @ rows.reshape(draws, size, -1)).reshape(rows.shape).transpose(0, 3, 2, 1)
+        white = np.linalg.inv(np.linalg.cholesky(np.eye(rank) + white @ white.mT)) @ white
+        # Each action adds V' V to the reliability.
+        v = white.reshape(draws, -1, size) @ (self.units * rest[:, self.columns]).mT
+        reliability, gains = self._reliability(rest), []
+        each = v.reshape(draws, count, rank, 1, -1)
+        squares = (each * each.swapaxes(2, 3)).reshape(draws, count * rank**2, -1)
+
+        def summed(values: np.ndarray) -> np.ndarray:
+            return np.asarray(values.reshape(draws, count, -1).sum(axis=2))
+
+        for root in roots:
+            weights = self.loadings @ np.asarray(np.linalg.qr((self.axes @ root).mT, mode="r")).mT
+            crossed = summed(v @ (reliability * (weights @ weights.mT)) * v)
+            exact = np.maximum(4 * crossed + 2 * summed((squares @ weights) ** 2), 0)
+            gains.append(np.log1p(exact) - np.log1p(summed((v * self.z[:, None] @ weights) ** 2)))
+        return np.array(gains) / 2
+
+    def groups(self, roots: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Return for each action the effect on which it bears most, by its worth for the target."""
+        variances = np.sum((self.loadings @ (self.axes @ roots)) ** 2, axis=3).mean(axis=1)
+        worth = np.maximum(variances[0] - variances[-1], 0)[:, None]
+        load = np.mean(np.sum((rows[:, self.columns] / self.units[..., None]) ** 2, axis=2), axis=0)
+        return np.asarray(np.argmax(worth * load, axis=0))

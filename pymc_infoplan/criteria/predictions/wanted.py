@@ -1,0 +1,106 @@
+"""The information between actions' outcomes and the new outcomes at some inputs.
+
+A cheap term is computed for every input, and the remainder for a sample; see
+`estimators/dependence/information.py`.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from pymc_infoplan.criteria.predictions.inputs import SPLITS, Sample, sampled
+from pymc_infoplan.estimators.dependence import binning, tables, vectors
+from pymc_infoplan.estimators.dependence import information as dependence
+from pymc_infoplan.estimators.dependence.bins import BINS, FINE_BINS, Bins, Outline
+from pymc_infoplan.estimators.dependence.information import Terms
+from pymc_infoplan.estimators.dependence.vectors import Features
+from pymc_infoplan.estimators.predictive.base import Predictive
+
+TABLE_WORK, VECTOR_TABLES = 1600, 8
+"""The products for each particle and action that go into tables; and the tables for a vector."""
+
+Outcomes = Bins | list[Features]
+
+
+class Wanted:
+    """The new outcomes at some inputs of one kind, and the samples of them that get tables."""
+
+    def __init__(
+        self, blocks: list[Outcomes], shares: np.ndarray, seed: int, effort: float
+    ) -> None:
+        self.blocks, self.shares, self.seed = blocks, shares, seed
+        bins = [x for x in blocks if isinstance(x, Bins)]
+        self.outline = Outline(bins) if len(bins) == len(blocks) else None
+        self.effort = effort
+        self._samples: dict[int, tuple[Sample, Bins]] = {}
+
+    @property
+    def yes_or_no(self) -> bool:
+        """Whether every outcome has two bins."""
+        return self.outline is not None and self.outline.margins.shape[2] == 2
+
+    @cached_property
+    def features(self) -> list[Features]:
+        return [x for block in self.blocks for x in _features(block)]
+
+    @cached_property
+    def _sizes(self) -> np.ndarray:
+        """An input matters as far as the particles disagree about it."""
+        if (bins := self.outline) is None:
+            return self.shares
+        masses = bins.margins.sum(axis=0)
+        means, weights = bins.scores.means, bins.blocks[0].weights.astype(np.float32)
+        spread = np.einsum("mj,mj,j->m", means, means, weights) * (1 - np.sum(masses**2, axis=1))
+        return np.asarray(self.shares * np.sqrt(spread + spread.mean() / 25 + 1e-30))
+
+    def against(self, found: Outcomes, weights: np.ndarray) -> tuple[Terms, np.ndarray, np.ndarray]:
+        """Return the terms (A,), each input's value (A, M), and the influences of its sample."""
+        own = self.outline
+        if isinstance(found, Bins) and own is not None:
+            cells = [1 if x.margins.shape[2] == 2 else x.margins.shape[2] for x in (found, own)]
+            if cells == [1, 1]:
+                terms, shape = tables.between_answers(found, own), (len(found.probs), SPLITS)
+                return terms.mean(self.shares), terms.value, np.zeros(shape)
+            rows = 1 if cells[0] == 1 else FINE_BINS if cells[1] == 1 else BINS
+            count = np.clip(TABLE_WORK // (rows * cells[1]), 8, 28)
+            sample, some = self._sample(max(int(count * self.effort), 2), own)
+            first, rest = (
+                dependence.correlated(found, own),
+                tables.beyond_correlation(found, some),
+            )
+        else:
+            left, right = _features(found), self.features
+            count = max(int(VECTOR_TABLES * self.effort), 2)
+            sample = sampled(self.shares, self._sizes, count, self.seed)
+            first = _pairs(vectors.canonical, left, right, weights)
+            rest = _pairs(vectors.beyond_canonical, left, [right[i] for i in sample.index], weights)
+        terms = first.mean(self.shares) + rest.mean(sample.weights)
+        return terms, first.value, sample.influence(rest.value)
+
+    def _sample(self, count: int, bins: Outline) -> tuple[Sample, Bins]:
+        if count not in self._samples:
+            sample = sampled(self.shares, self._sizes, count, self.seed)
+            self._samples[count] = sample, bins.take(sample.index)
+        return self._samples[count]
+
+
+def _features(outcomes: Outcomes) -> list[Features]:
+    return vectors.scalar_features(outcomes) if isinstance(outcomes, Bins) else outcomes
+
+
+def _pairs(
+    function: Callable[[Features, Features, np.ndarray], Terms],
+    left: list[Features],
+    right: list[Features],
+    weights: np.ndarray,
+) -> Terms:
+    found = zip(*(function(x, y, weights).parts for x in left for y in right), strict=True)
+    stacked = (np.stack(parts, axis=-1) for parts in found)
+    return Terms(*(x.reshape(*x.shape[:-1], len(left), len(right)) for x in stacked))
+
+
+def outcomes_of(predictive: Predictive, weights: np.ndarray, count: int, seed: int) -> Outcomes:
+    """Return `count` bins for each action, or the features of a vector with many values."""
+    bins = binning.binned(predictive, weights, count, seed)
+    return bins or vectors.vector_features(predictive, weights, seed)

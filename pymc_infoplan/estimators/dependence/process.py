@@ -1,0 +1,130 @@
+"""The mutual information of two outcomes that are jointly Normal given the particle.
+
+In a Gaussian process with the function summed out, particles hold only hyperparameters, and most of
+the dependence lies within each. The terms are those of `dependence`. For the tables, the first
+outcome is simulated, and the second's bins follow from its conditional distribution.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from pymc_infoplan.core.jit import Kernels, declared, doubles, integers
+from pymc_infoplan.core.vector_math import f32, simd_njit
+from pymc_infoplan.estimators.dependence.binning import looks_normal, ndtr32, quantiles
+from pymc_infoplan.estimators.dependence.bins import (
+    BINS,
+    FINE_BINS,
+    GROUPS,
+    Scores,
+    by_group,
+    levels,
+    normal_scores,
+    usual_loss,
+)
+from pymc_infoplan.estimators.dependence.information import (
+    Correlations,
+    Terms,
+    as_normal,
+    by_correlation,
+)
+from pymc_infoplan.estimators.dependence.tables import in_tables, remainder
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Of A outcomes, each (A, n), given n equally weighted particles."""
+
+    mean: np.ndarray
+    variance: np.ndarray
+
+    def edges(self, noise: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the edges (A, count - 1) of bins, and the draws (A, n, R) for `noise` (n, R)."""
+        draws = self.mean[..., None] + np.sqrt(self.variance)[..., None] * noise
+        return quantiles(np.sort(draws.reshape(len(draws), -1)), levels(count)), draws
+
+
+def _noise(particles: int, replicates: int, seed: int) -> np.ndarray:
+    """Return Normal draws (n, R) that are stratified for each particle, and within each group."""
+    rng, size = np.random.default_rng(seed), particles // GROUPS
+    places = rng.permuted(np.tile(np.arange(size), (GROUPS, replicates, 1)), axis=2)
+    shares = (np.arange(replicates)[:, None] + (places + rng.random(places.shape)) / size).mT
+    return np.asarray(special.ndtri(shares / replicates).reshape(particles, replicates))
+
+
+def process_terms(
+    first: Moments, second: Moments, cross: np.ndarray, threshold: float | None, seed: int
+) -> Terms:
+    """Return the information for covariances `cross` (A, M, n).
+
+    With a threshold, it concerns the side of that on which the second outcome lies.
+    """
+    count = cross.shape[2]
+    weights, rows = np.full(count, 1 / count), BINS if threshold is None else FINE_BINS
+    noise = _noise(count, 4 if threshold is None else 16, seed)
+    edges, draws = first.edges(noise, rows)
+    places = np.ascontiguousarray((draws[..., None] > edges[:, None, None]).sum(axis=3))
+    if threshold is None:
+        cuts = second.edges(_noise(count, 32, seed + 1), BINS)[0]
+    else:
+        cuts = np.full((len(second.mean), 1), threshold)
+    sd = np.sqrt(np.maximum(second.variance, 1e-300))
+    rho = np.clip(cross / (np.sqrt(first.variance)[:, None] * sd), -1 + 1e-12, 1 - 1e-12)
+    gaps = np.clip((cuts[..., None] - second.mean[:, None]) / sd[:, None], -1e15, 1e15)
+    below = np.zeros((GROUPS, len(rho), rows, cuts.shape[1] + 2, len(cuts)))
+    _below(np.array(gaps.T, order="C"), np.array(rho.mT, order="C"), noise, places, below)
+    parts = (np.diff(below, axis=3) / noise.size).astype(f32)
+
+    loss = np.array(usual_loss(rows) + (usual_loss(BINS) if threshold is None else 0))
+    r = _correlations(parts)
+    terms = by_correlation(r, loss)
+    if threshold is None:
+        normal = [looks_normal(x.mean, x.variance, weights) for x in (first, second)]
+        exact = as_normal(_own(first, second, cross, weights), np.ptp(rho, axis=2) < 0.01)
+        terms = exact.where(normal[0][:, None] & normal[1], terms)
+    return terms + remainder(in_tables(parts, weights), r, loss)
+
+
+def _correlations(parts: np.ndarray) -> Correlations:
+    """Return the correlations of the bins' Normal scores in tables (GROUPS, A, K, L, M)."""
+    scores, squares = [], []
+    for margins in parts[..., 0].sum(axis=3, dtype=float), parts[:, 0].sum(axis=1, dtype=float).mT:
+        masses = np.maximum(margins.sum(axis=0), 0)
+        values = normal_scores(masses)
+        values /= np.sqrt(np.maximum(np.sum(masses * values**2, axis=1, keepdims=True), 1e-30))
+        scores.append(values)
+        squares.append(np.sum(margins * values**2, axis=2))
+    products = np.einsum("gaklm,ak,ml->gam", parts, *scores, optimize=True)
+    return Correlations.of(products, squares[0], squares[1])
+
+
+def _own(first: Moments, second: Moments, cross: np.ndarray, weights: np.ndarray) -> Correlations:
+    """Return the outcomes' own correlations, within and between the particles."""
+    left, right = (Scores.of(x.mean, x.variance, weights) for x in (first, second))
+    sds = [np.sqrt(x.mean.var(axis=1) + x.variance.mean(axis=1)) for x in (first, second)]
+    products = by_group(left.means * weights) @ by_group(right.means).mT
+    products += by_group(cross).sum(axis=3) * weights[0] / np.outer(*sds)
+    return Correlations.of(products, left.squares, right.squares)
+
+
+@declared(Kernels.PREDICTIONS, *doubles(3, 3, 2), *integers(3), *doubles(5))
+@simd_njit
+def _below(gaps: Any, rho: Any, noise: Any, places: Any, out: Any) -> None:
+    """Add each draw's chance that the second outcome lies below each cut.
+
+    `gaps` (n, cuts, M) are the cuts in its standard units, and `rho` is (A, n, M).
+    """
+    count, cuts, inputs = gaps.shape
+    for a in range(len(rho)):
+        for j in range(count):
+            slope = rho[a, j]
+            rate = 1 / np.sqrt(1 - slope * slope)
+            for r in range(noise.shape[1]):
+                table, e = out[j * GROUPS // count, a, places[a, j, r]], noise[j, r]
+                for cut in range(cuts):
+                    row, gap = table[cut + 1], gaps[j, cut]
+                    for m in range(inputs):
+                        row[m] += ndtr32(f32((gap[m] - slope[m] * e) * rate[m]))
+                table[cuts + 1] += 1

@@ -1,0 +1,171 @@
+"""The information in the joint table of two binned outcomes, and how much a correlation misses.
+
+See `dependence` for the method.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from pymc_infoplan.core.jit import Kernels, declared, doubles, singles
+from pymc_infoplan.core.vector_math import f32, log1p32, simd_njit
+from pymc_infoplan.estimators.dependence.bins import (
+    BINS,
+    GROUPS,
+    Bins,
+    Outline,
+    by_group,
+    usual_loss,
+)
+from pymc_infoplan.estimators.dependence.information import (
+    Correlations,
+    Terms,
+    add_groups,
+    on_curves,
+)
+
+
+def between_answers(first: Bins, second: Outline) -> Terms:
+    """Return the information for pairs of two bins each, whose correlation gives their table."""
+    r = Correlations.between(first.scores, second.scores, first.weights)
+    shares = by_group(first.weights).sum(axis=1)[:, None]
+    left, right = (np.clip(x.margins[..., 0].sum(axis=0), 1e-30, 1 - 1e-7) for x in (first, second))
+    value, slope, by_p, by_q = found = np.empty((4, *r.value.shape))
+    _two_by_two(r.value, left, right, found)
+    terms = r.terms(value, slope, np.zeros(value.shape))
+    moves = [x.margins[..., 0] - shares * y for x, y in ((first, left), (second, right))]
+    _add_margins(*(x.astype(f32, order="C") for x in (*moves, by_p, by_q)), terms.influence)
+    return terms
+
+
+@declared(Kernels.PREDICTIONS, *singles(2), *doubles(1, 1, 3))
+@simd_njit
+def _two_by_two(r: Any, left: Any, right: Any, out: Any) -> None:
+    """Write each table's information, and its derivatives by r and by the two margins."""
+    roots, logs = np.sqrt(right * (1 - right)), np.empty((4, len(right)), f32)
+    for a in range(len(left)):
+        p, value = left[a], out[0, a]
+        sd = np.sqrt(p * (1 - p)) * roots
+        excess, value[:] = r[a] * sd, 0
+        for cell in range(4):
+            own, sign, row = p if cell < 2 else 1 - p, 1 if cell % 3 == 0 else -1, logs[cell]
+            for m in range(len(right)):
+                apart = own * (1 - right[m] if cell % 2 else right[m])
+                ratio = max(sign * excess[m] / apart, 1e-7 - 1)
+                row[m] = log1p32(f32(ratio))
+                value[m] += apart * (1 + ratio) * row[m]
+        for m in range(len(right)):
+            q, odds = right[m], logs[0, m] - logs[1, m] - logs[2, m] + logs[3, m]
+            by_p = odds * (q + excess[m] * (0.5 - p) / (p * (1 - p))) + logs[1, m] - logs[3, m]
+            by_q = odds * (p + excess[m] * (0.5 - q) / (q * (1 - q))) + logs[2, m] - logs[3, m]
+            out[1, a, m], out[2, a, m], out[3, a, m] = sd[m] * odds, by_p, by_q
+
+
+@declared(Kernels.PREDICTIONS, *singles(2, 2, 2, 2, 3))
+@simd_njit
+def _add_margins(first: Any, second: Any, by_p: Any, by_q: Any, influence: Any) -> None:
+    for g in range(GROUPS):
+        for a in range(len(by_p)):
+            row, own, others, p, q = influence[g, a], first[g, a], second[g], by_p[a], by_q[a]
+            for m in range(len(row)):
+                row[m] += own * p[m] + others[m] * q[m]
+
+
+def tables(first: Bins, second: Bins) -> np.ndarray:
+    """Return each group's part (GROUPS, A, K, L, M) of the tables of all pairs.
+
+    Of two bins, the second follows from the margins.
+    """
+    (actions, rows, count), (inputs, columns, _) = first.probs.shape, second.probs.shape
+    left = first.probs[:, : 1 if rows == 2 else None]
+    parts = by_group(left.reshape(-1, count)) @ second.weighted
+    parts = parts.reshape(GROUPS, actions, left.shape[1], -1, inputs)
+    if columns == 2:
+        margins = first.margins[:, :, : left.shape[1], None, None].astype(f32)
+        parts = np.concatenate([parts, margins - parts], axis=3)
+    if rows == 2:
+        parts = np.concatenate(
+            [parts, second.margins.mT[:, None, None].astype(f32) - parts], axis=2
+        )
+    return np.asarray(parts)
+
+
+def in_tables(parts: np.ndarray, weights: np.ndarray) -> Terms:
+    """Return the information in tables (GROUPS, A, K, L, M)."""
+    (_, actions, rows, columns, inputs), shares = parts.shape, by_group(weights).sum(axis=1)
+    parts = np.ascontiguousarray(parts)
+    total, both = _cells(parts, shares)
+    table = np.maximum(total, 1e-15, dtype=float)
+    table /= np.einsum("aklm->am", table)[:, None, None]
+    left, right = np.einsum("aklm->akm", table), np.einsum("aklm->alm", table)
+    logs = np.log(table / (left[:, :, None] * right[:, None]))
+    value = np.einsum("aklm,aklm->am", table, logs)
+    centred = (logs - value[:, None, None]).astype(f32).reshape(actions, -1)
+    influence = np.zeros((GROUPS, actions, inputs), f32)
+    _weigh(parts.reshape(GROUPS, actions, -1), centred, influence)
+    first = _cells(np.einsum("gakl->gak", parts[..., 0])[..., None], shares)[1]
+    second = _cells(np.einsum("gklm->glm", parts[:, 0])[:, None], shares)[1]
+    bias = np.maximum(both - first - second, 0) / 2
+    noise = bias * np.sqrt(2 / max((rows - 1) * (columns - 1), 1))
+    return Terms(value - bias, influence, noise, np.zeros(value.shape))
+
+
+def _cells(parts: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the total of parts (GROUPS, A, ..., M), and the cells' sum of variance / total."""
+    flat = np.ascontiguousarray(parts).reshape(GROUPS, len(parts[0]), -1)
+    total, ratios = np.zeros((2, *flat.shape[1:]), f32)
+    _scatter(flat, shares.astype(f32), total, ratios)
+    sums = np.einsum("acm->am", ratios.reshape(len(total), -1, parts.shape[-1]))
+    return total.reshape(parts.shape[1:]), sums.astype(float) * GROUPS / (GROUPS - 1)
+
+
+@declared(Kernels.PREDICTIONS, *singles(3, 1, 2, 2))
+@simd_njit
+def _scatter(parts: Any, shares: Any, totals: Any, ratios: Any) -> None:
+    for a in range(len(totals)):
+        total, ratio = totals[a], ratios[a]
+        add_groups(parts, a, total)
+        for g in range(GROUPS):
+            row, share = parts[g, a], shares[g]
+            for c in range(len(row)):
+                change = row[c] - share * total[c]
+                ratio[c] += change * change
+        for c in range(len(total)):
+            ratio[c] /= max(total[c], f32(1e-7))
+
+
+@declared(Kernels.PREDICTIONS, *singles(3, 2, 3))
+@simd_njit
+def _weigh(parts: Any, logs: Any, out: Any) -> None:
+    """Sum parts times logs over the cells. Both have them flat, with the inputs last."""
+    inputs, products = out.shape[2], np.empty(logs.shape[1], f32)
+    for a in range(len(logs)):
+        for g in range(GROUPS):
+            row, weights = parts[g, a], logs[a]
+            for c in range(len(row)):
+                products[c] = row[c] * weights[c]
+            cells = len(row) // inputs
+            while cells > 1:  # folding in halves keeps the loops long
+                half, cells = cells // 2 * inputs, (cells + 1) // 2
+                upper = products[cells * inputs :]
+                for c in range(half):
+                    products[c] += upper[c]
+            for m in range(inputs):
+                out[g, a, m] = products[m]
+
+
+def remainder(table: Terms, r: Correlations, loss: np.ndarray) -> Terms:
+    """Return the second term. Bins hide more of such dependence than of a correlation."""
+    binned, slope, *_ = on_curves(r.value)
+    normal = r.terms(binned, slope, table.doubt)
+    value = table.value - normal.value
+    share = np.minimum(loss / (2 * usual_loss(BINS)), 1)
+    hidden = share * np.maximum(value, 0) * (0.1 + np.maximum(value, 0) / 3)
+    return Terms(value + hidden, table.influence - normal.influence, table.noise, hidden * 0.75)
+
+
+def beyond_correlation(first: Bins, second: Bins) -> Terms:
+    """Return the second term for all pairs."""
+    r = Correlations.between(first.scores, second.scores, first.weights)
+    table = in_tables(tables(first, second), first.weights)
+    return remainder(table, r, first.loss[:, None] + second.loss)

@@ -1,0 +1,1 @@
+"""The distribution of an outcome given each particle and each action."""

@@ -1,1 +1,0 @@
-"""What a score means. A goal turns a belief and candidates into scores."""

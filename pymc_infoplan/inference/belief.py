@@ -1,0 +1,136 @@
+"""What is believed after some runs: an immutable value, from which later beliefs derive."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from pymc_infoplan.capabilities import (
+    HasDensity,
+)
+from pymc_infoplan.core.progress import Advance, progress
+from pymc_infoplan.core.runs import Run, Runs, described, stack
+from pymc_infoplan.errors import ActionError, OutcomeError
+from pymc_infoplan.estimators.estimator import Estimator, simulated
+from pymc_infoplan.inference.memo import Memo
+from pymc_infoplan.problem import Problem
+from pymc_infoplan.smc.particles import Particles
+from pymc_infoplan.smc.tempering import MAX_STAGES, SMCInfo, update
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The planner's options that govern particles and scores."""
+
+    estimator: Estimator
+    resample_below: float
+    temper: bool
+    cores: int
+    progressbar: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Belief:
+    """A problem's posterior given its history, as particles."""
+
+    problem: Problem
+    particles: Particles
+    history: tuple[Run, ...]
+    settings: Settings
+    memo: Memo = field(default_factory=Memo, init=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Belief, (self.problem, self.particles, self.history, self.settings)
+
+    def with_particles(self, particles: Particles) -> "Belief":
+        """Return this belief as other particles hold it."""
+        return replace(self, particles=particles)
+
+    def observe(self, runs: Runs, rng: np.random.Generator) -> tuple["Belief", SMCInfo]:
+        """Return the belief after more runs, or refuse runs that tempering cannot reach."""
+        with progress("Updating", 1.0, self.settings.progressbar) as advance:
+            later, report = self.tempered(runs, rng, advance)
+        if later.particles.total_log_evidence == -np.inf:
+            raise self.refusal(runs, report)
+        return later, report
+
+    def tempered(
+        self, runs: Runs, rng: np.random.Generator, advance: Advance
+    ) -> tuple["Belief", SMCInfo]:
+        """Return the belief after more runs. Strata that were not reached have no evidence."""
+        problem, history, settings = self.problem, self.history, self.settings
+        particles, report = update(
+            self.particles,
+            lambda points: problem.log_likelihood(points, runs, history),
+            lambda points, beta: problem.move(points, history, runs, beta, rng),
+            settings.resample_below,
+            settings.temper and problem.tempers,
+            rng,
+            advance,
+            problem.fewest((*history, *runs)) if isinstance(problem, HasDensity) else None,
+        )
+        later = Belief(problem, particles, (*history, *runs), settings)
+        if problem.independent_runs and particles.points is self.particles.points:
+            later.memo.take_over(self.memo)
+        return later, report
+
+    def refusal(self, runs: Runs, report: SMCInfo) -> OutcomeError:
+        """Return the error for runs that no stratum could reach."""
+        if report.stages:
+            return OutcomeError(
+                f"The outcome is too far from all that the model expects to be reached in "
+                f"{MAX_STAGES} stages. Check its value and units, or widen the priors."
+            )
+        detail = f" ({report.failed} of them give NaN)" if report.failed else ""
+        weighted = self.particles.flat[self.particles.weights.ravel() > 0]
+        for run in runs:
+            if not np.any(self.problem.log_likelihood(weighted, [run], self.history) > -np.inf):
+                subject = f"The outcome {described(run.outcome)} at {described(run.action)} is"
+                subject = f"{run.source}: t{subject[1:]}" if run.source else subject
+                break
+        else:
+            subject = "Together, these outcomes are"
+        return OutcomeError(
+            f"{subject} impossible under every particle{detail}. Either "
+            "it is outside the distribution's support, so check the value; or the model or its "
+            "priors rule it out, so widen them. Nothing was told."
+        )
+
+    def sample_predictive(self, action: dict[str, Any], rng: np.random.Generator) -> Run:
+        """Return a run with an outcome drawn from the predictive distribution."""
+        weights = self.particles.weights.ravel()
+        points = self.particles.flat[rng.choice(len(weights), 32, p=weights / weights.sum())]
+        return self.outcome_at(points, action, rng)
+
+    def simulated_runs(
+        self, points: np.ndarray, actions: Sequence[Mapping[str, Any]], rng: np.random.Generator
+    ) -> list[Run]:
+        """Return runs whose outcomes come from the first of the points, wherever that is valid."""
+        runs: list[Run] = []
+        for action in actions:
+            so_far = replace(self, history=(*self.history, *runs))
+            runs.append(so_far.outcome_at(points, dict(action), rng))
+        return runs
+
+    def quiet_chain(self, index: int | None) -> "Belief":
+        """Return this belief without progress bars, as one of its chains holds it, or all."""
+        particles = self.particles
+        if index is not None:
+            particles = particles.chain(index % particles.chains)
+        return replace(
+            self, particles=particles, settings=replace(self.settings, progressbar=False)
+        )
+
+    def outcome_at(
+        self, points: np.ndarray, action: dict[str, Any], rng: np.random.Generator
+    ) -> Run:
+        """Return a run with an outcome drawn from the first of the points that predicts one."""
+        predictive = self.problem.predict(points, self.history, stack([action]), whole=True)
+        valid = np.ones(len(points)) if predictive.invalid is None else ~predictive.invalid[0]
+        if not valid.any():
+            raise ActionError(f"The model's parameters are invalid or NaN at {described(action)}.")
+        [[outcome]] = simulated(predictive, np.flatnonzero(valid)[:1], int(rng.integers(2**62)))
+        return Run(
+            "", action, self.problem.schema.check_outcome(action, predictive.named(outcome, 0))
+        )

@@ -1,0 +1,222 @@
+"""A small weighted sample from the posterior's far tails, which the particles miss.
+
+N particles show nothing that is rarer than 1 in N, although a rare event can carry a large loss, or
+all that a run could teach. So the tails are covered by importance sampling.
+
+The tails are divided into rare events: that a point lies far out along one of some directions, or
+that a discrete latent has a rare value. Each event has a shift d that carries ordinary particles
+into it. For a particle x, the point x + d gets the weight p(x + d) / p(x) if it lies in that event,
+and none otherwise. This needs no normalising constant. The shifted points then replace the few
+particles that lie in the tails.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_infoplan.capabilities import (
+    Stratum,
+    spaces_of,
+)
+from pymc_infoplan.core.resampling import systematic
+from pymc_infoplan.inference.belief import Belief
+from pymc_infoplan.smc.modes import MAX_COLUMNS
+from pymc_infoplan.smc.particles import Particles
+from pymc_infoplan.smc.walk import Density
+
+TAIL_PARTICLES = 8
+"""The tail along a direction begins where this many particles are left."""
+MAX_TAIL_MASS = 0.1
+"""All tails together hold no more of the posterior, so that the particles stand for most of it."""
+BEYOND = 0.6
+"""How many standard deviations past the edge of a tail its shifted points are centred."""
+RARE_STATE = 0.002
+"""A value of a discrete latent is rare below this probability."""
+OBLIQUE = 16
+"""The random directions that are tried, both ways, beside each column's own."""
+KEPT = 512
+"""The number of tail points."""
+
+
+@dataclass(frozen=True, eq=False)
+class WithTails:
+    """Particles in which weighted points stand for the tails."""
+
+    particles: Particles
+    in_tails: np.ndarray
+    """(N,): which of `particles.flat` are those points."""
+
+
+def with_tails(
+    belief: Belief, stake: Callable[[np.ndarray], np.ndarray] | None = None, tried: int = KEPT
+) -> WithTails:
+    """Return the belief's particles with better tails, or as they are if they have no density.
+
+    `stake` says how much each of some points (N, D) matters, and is NaN where it is not defined.
+    Of the `tried` points, those with a high stake are more often kept, with a lower weight.
+    """
+    particles = belief.particles
+    spaces = spaces_of(belief.problem, belief.history)
+    if not spaces or max(space.size for space in spaces) > MAX_COLUMNS:
+        return WithTails(particles, np.zeros(len(particles.flat), dtype=bool))
+    rng = np.random.default_rng(len(belief.history))
+    half = -(-tried // (2 * particles.chains))
+
+    points, weights, bulk = _sample(particles, spaces, 2 * half, None, rng)
+    if stake is not None:
+        # A loss may depend on a combination of many latents. The first points show on which.
+        with np.errstate(all="ignore"):
+            stakes = np.nan_to_num(stake(points.reshape(-1, points.shape[2])), posinf=0)
+        points, weights, bulk = _sample(
+            particles, spaces, 2 * half, _highest(particles, points, stakes), rng
+        )
+        points, weights = _thinned(points, weights, stake, 2 * -(-KEPT // (2 * particles.chains)))
+    bulk *= (1 - weights.sum(axis=1, keepdims=True)) / bulk.sum(axis=1, keepdims=True)
+
+    # Estimators take the two halves of a population to be alike, so each gets half of the tails.
+    def around(tails: np.ndarray, middle: np.ndarray) -> np.ndarray:
+        return np.concatenate([tails[:, ::2], middle, tails[:, 1::2]], axis=1)
+
+    with np.errstate(divide="ignore"):
+        log_weights = np.log(around(weights, bulk))
+    both = around(
+        np.where(weights[..., None] > 0, points, particles.points[:, :1]), particles.points
+    )
+    in_tails = around(np.ones(weights.shape, bool), np.zeros(bulk.shape, bool)).ravel()
+    return WithTails(
+        Particles(both, log_weights, particles.log_evidence, particles.strata), in_tails
+    )
+
+
+@np.errstate(all="ignore")
+def _thinned(
+    points: np.ndarray, weights: np.ndarray, stake: Callable[[np.ndarray], np.ndarray], count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return `count` of each population's points, weighted so that sums stay unbiased."""
+    stakes = stake(points.reshape(-1, points.shape[2])).reshape(weights.shape)
+    weights = np.where(np.isfinite(stakes), weights, 0.0)
+    at_stake = weights * np.nan_to_num(stakes, posinf=0)
+    chances = sum(np.nan_to_num(x / x.sum(axis=1, keepdims=True)) for x in (weights, at_stake))
+    chances = np.where(weights.any(axis=1, keepdims=True), chances, 1.0)
+    chances /= chances.sum(axis=1, keepdims=True)
+    kept = np.arange(len(points))[:, None], systematic(chances, count, np.full(len(points), 0.5))
+    return points[kept], weights[kept] / (count * chances[kept])
+
+
+def _highest(particles: Particles, points: np.ndarray, stakes: np.ndarray) -> np.ndarray:
+    """Return for each stratum the mean (K, D) of its points of highest stake."""
+    means = []
+    for stratum in range(len(particles.strata)):
+        rows = particles.stratum(stratum)
+        own = stakes.reshape(points.shape[:2])[rows]
+        means.append(points[rows][own >= own.max() / 2].mean(axis=0))
+    return np.array(means)
+
+
+def _sample(
+    particles: Particles,
+    spaces: Sequence[Stratum],
+    count: int,
+    towards: np.ndarray | None,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return `count` tail points for each population, their weights, and the particles' weights.
+
+    One of the directions is `towards` a point (K, D) for each stratum, if those are given.
+    """
+    bulk = np.exp(particles.log_weights)
+    points = np.repeat(particles.points[:, :1], count, axis=1)
+    weights = np.zeros(points.shape[:2])
+    for stratum, space in enumerate(spaces):
+        rows = particles.stratum(stratum)
+        own = particles.points[rows][..., space.columns]
+        criterion = None if towards is None else towards[stratum, space.columns]
+        found = _shifted(own, bulk[rows], space.density, count, criterion, rng)
+        points[rows, :, space.columns], weights[rows], bulk[rows] = found
+    return points, weights, bulk
+
+
+@np.errstate(all="ignore")
+def _shifted(
+    points: np.ndarray,
+    weights: np.ndarray,
+    density: Density,
+    count: int,
+    towards: np.ndarray | None,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Do as `_sample`, for the populations (C, n, D) of one stratum."""
+    chains, _, columns = points.shape
+    flat = points.reshape(-1, columns)
+    events = _RareEvents(flat, weights.ravel() / chains, density, towards, rng)
+    sources = rng.permutation(systematic(weights.ravel(), chains * count, rng.random()))
+    start = flat[sources]
+    if not len(events.shifts):
+        return start.reshape(chains, count, -1), np.zeros((chains, count)), weights
+    own = np.resize(rng.permutation(len(events.shifts)), len(start))
+    shifted = start + events.shifts[own]
+
+    before, after = density.value(np.concatenate([start, shifted])[None]).reshape(2, -1)
+    found = np.exp(after - before) * (events.of(shifted) == own) / np.bincount(own)[own]
+    # A source in a valley between two modes would give one point a huge weight.
+    found = np.minimum(np.nan_to_num(found), TAIL_PARTICLES / len(flat) / 2)
+    shifted = np.where(np.isfinite(after)[:, None], shifted, start)
+    found = found.reshape(chains, count) * chains
+    found /= np.maximum(2 * found.sum(axis=1, keepdims=True), 1)
+
+    bulk = weights * (events.of(flat) < 0).reshape(weights.shape)
+    bulk = np.where(bulk.any(axis=1, keepdims=True), bulk, weights)
+    return shifted.reshape(chains, count, -1), found, bulk
+
+
+class _RareEvents:
+    """Half-spaces, and rare values of discrete columns, with a shift (E, D) into each."""
+
+    def __init__(
+        self,
+        points: np.ndarray,
+        weights: np.ndarray,
+        density: Density,
+        towards: np.ndarray | None,
+        rng: np.random.Generator,
+    ) -> None:
+        self.centre = weights @ points
+        centred = np.where(weights[:, None] > 0, points - self.centre, 0.0)
+        covariance = (centred.T * weights) @ centred
+        sd = np.sqrt(np.diagonal(covariance))
+        ordered = (density.categories == 0) & (sd > 0) & np.isfinite(sd)
+        covariance = np.where(ordered & ordered[:, None], covariance, 0.0)
+
+        axes = np.eye(len(sd))[ordered]
+        if len(axes) > 1:
+            axes = np.concatenate([axes, rng.standard_normal((OBLIQUE, len(sd))) * ordered])
+        axes /= np.where(ordered, sd, 1.0)
+        if towards is not None and len(axes) > 1:
+            axes[-1] = np.linalg.lstsq(covariance, (towards - self.centre) * ordered)[0]
+        lengths = np.sqrt(np.sum(axes @ covariance * axes, axis=1))
+        axes = axes[lengths > 0] / lengths[lengths > 0, None]
+        self.axes = np.concatenate([axes, -axes])
+        share = 1 - min(TAIL_PARTICLES / len(points), MAX_TAIL_MASS / max(len(self.axes), 1))
+        self.edges = np.array(
+            [
+                np.quantile(centred @ x, share, weights=weights, method="inverted_cdf")
+                for x in self.axes
+            ]
+        )
+        shifts = (self.edges[:, None] + BEYOND) * self.axes @ covariance
+        shifts = np.where(density.discrete, np.sign(shifts) * np.ceil(np.abs(shifts) - 0.1), shifts)
+
+        self.states: list[tuple[int, int]] = []
+        for column in np.flatnonzero(density.categories):
+            masses = np.bincount(points[:, column].astype(int), weights, density.categories[column])
+            for state in np.flatnonzero(masses < min(RARE_STATE, 0.1 / len(masses))):
+                self.states.append((int(column), int(state)))
+                shifts = np.vstack([shifts, np.eye(len(sd))[column] * (state - masses.argmax())])
+        self.shifts = shifts
+
+    def of(self, points: np.ndarray) -> np.ndarray:
+        """Return the event of each point, or -1. Of several, it is the one entered most deeply."""
+        depths = (points - self.centre) @ self.axes.T / self.edges - 1
+        states = (np.where(points[:, column] == x, np.inf, -1.0) for column, x in self.states)
+        return np.asarray(np.column_stack([np.zeros(len(points)), depths, *states]).argmax(1) - 1)

@@ -1,0 +1,1 @@
+"""Models that use `pymc.dims`, written with plain tensors."""

@@ -1,0 +1,1 @@
+"""Log densities as lists of scalar instructions, which one compiled kernel runs."""

@@ -1,0 +1,299 @@
+"""Run a tape, a list of scalar instructions, on many particles at once, and differentiate it.
+
+A tape gives a weighted sum of terms, such as the log densities of rows. What several terms share
+is computed first. Then each term is computed and at once differentiated in reverse, in slots that
+the next term uses again, so the work stays in the cache however many rows there are. A slot holds
+one number for each of up to `LANES` particles, and each instruction is a vectorised loop over them.
+
+Numba compiles this machine once, for all models.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from pymc_infoplan.core.jit import Kernels, cached_njit, declared, doubles, integers
+from pymc_infoplan.model.graph.tape.scalars import digamma, erfcx, exp, inlined, log, log1p
+
+LANES = 256
+CACHED = 2**16
+"""A tape with many slots gets fewer lanes, so that about this many numbers are in use."""
+
+# An instruction has operands a, b and c, and a number k. These have no slope:
+COLUMN, CONSTANT, LESS, AT_MOST, EQUAL, FLOOR = range(6)
+# SCALED is k a + b, and SELECT is b where a is not zero, and elsewhere c.
+ADD, SUBTRACT, MULTIPLY, DIVIDE, SCALED, SELECT, POWER, EXP, LOG, LOG1P, SQRT = range(6, 17)
+# These run one particle at a time:
+EXPM1, SIN, COS, TANH, ARCTAN, ERF, ERFC, ERFCX, GAMMALN = range(17, 26)
+
+machine = cached_njit(fastmath={"contract"})
+
+
+class Program(NamedTuple):
+    """Instructions in the order in which they run. Part 0 is shared, and part t + 1 is term t's."""
+
+    code: np.ndarray  # (I, 8): the operation; the slots of its result, a, b and c; whether the
+    # gradient passes through its result, a and b
+    numbers: np.ndarray  # (I,)
+    starts: np.ndarray  # (T + 2,), of the parts
+    results: np.ndarray  # (T,), the slot of each term
+    weights: np.ndarray  # (T,)
+    slots: int
+
+
+_PROGRAM = types.NamedTuple(
+    (*integers(2), *doubles(1), *integers(1, 1), *doubles(1), types.int64), Program
+)
+
+
+@declared(Kernels.MOVES, *integers(2, 1))
+@cached_njit
+def _uses(code: Any, terms: Any) -> Any:
+    """Return each instruction's part, or -1 if no term needs it, and whether it has an adjoint.
+
+    Operands come before their instruction. The last place stands for those that are absent.
+    """
+    owner, sloped = np.full(len(code) + 1, -1), np.zeros(len(code) + 1, np.int64)
+    for t in range(len(terms)):
+        owner[terms[t]], sloped[terms[t]] = t + 1 if owner[terms[t]] < 0 else 0, 1
+    for i in range(len(code) - 1, -1, -1):
+        for place in range(1, 4 if owner[i] >= 0 else 0):
+            j = code[i, place]
+            owner[j] = owner[i] if owner[j] < 0 or owner[j] == owner[i] else 0
+            passes = sloped[i] and code[i, 0] >= ADD and (code[i, 0] != SELECT or place > 1)
+            if passes and (code[j, 0] != CONSTANT or code[i, 0] in (DIVIDE, SELECT)):
+                sloped[j] = 1
+    return owner[:-1], sloped
+
+
+def scheduled(
+    code: np.ndarray, numbers: np.ndarray, terms: np.ndarray, weights: np.ndarray, columns: int
+) -> Program:
+    """Order instructions (I, 4), of which the first read the `columns`, and give them slots."""
+    owner, sloped = _uses(code, terms)
+    owner[:columns] = 0
+    order = np.argsort(owner, kind="stable")[np.sum(owner < 0) :]
+    starts = np.searchsorted(owner[order], np.arange(len(terms) + 2))
+    slot = np.zeros(len(code) + 1, dtype=np.int64)
+    slot[order] = np.arange(len(order)) - starts[owner[order]] + starts[1] * (owner[order] > 0)
+    involved = np.column_stack([order, code[order, 1:]])
+    placed = np.column_stack([code[order, 0], slot[involved], sloped[involved[:, :3]]])
+    return Program(placed, numbers[order], starts, slot[terms], weights, int(slot.max()) + 1)
+
+
+@machine
+def _special(op: int, x: float) -> float:
+    if op == EXPM1:
+        return math.expm1(x)
+    if op == SIN:
+        return math.sin(x)
+    if op == COS:
+        return math.cos(x)
+    if op == TANH:
+        return math.tanh(x)
+    if op == ARCTAN:
+        return math.atan(x)
+    if op == ERF:
+        return math.erf(x)
+    if op == ERFC:
+        return math.erfc(x)
+    return float(erfcx(x) if op == ERFCX else math.lgamma(x))
+
+
+@machine
+def _special_slope(op: int, x: float, y: float) -> float:
+    if op == EXPM1:
+        return math.exp(x)
+    if op == SIN:
+        return math.cos(x)
+    if op == COS:
+        return -math.sin(x)
+    if op == TANH:
+        return 1 - y * y
+    if op == ARCTAN:
+        return 1 / (1 + x * x)
+    if op == ERFCX:  # for large x the two terms cancel
+        return 2 * x * y - 2 / math.sqrt(np.pi) if x < 1e4 else -y / x
+    if op == GAMMALN:
+        return float(digamma(x))
+    return (2 if op == ERF else -2) / math.sqrt(np.pi) * math.exp(-x * x)
+
+
+@inlined
+def _places(code: Any, i: int, n: Any) -> Any:
+    # Unsigned, so that no index is tested for being negative, which would stop vectorisation.
+    u = np.uint64
+    return u(code[i, 1]) * n, u(code[i, 2]) * n, u(code[i, 3]) * n, u(code[i, 4]) * n
+
+
+@machine
+def _forward(code: Any, numbers: Any, start: int, stop: int, v: Any, n: Any) -> None:
+    for i in range(start, stop):
+        op, k = code[i, 0], numbers[i]
+        y, a, b, c = _places(code, i, n)
+        if op == CONSTANT:
+            for j in range(n):
+                v[y + j] = k
+        elif op == ADD:
+            for j in range(n):
+                v[y + j] = v[a + j] + v[b + j]
+        elif op == SUBTRACT:
+            for j in range(n):
+                v[y + j] = v[a + j] - v[b + j]
+        elif op == MULTIPLY:
+            for j in range(n):
+                v[y + j] = v[a + j] * v[b + j]
+        elif op == DIVIDE:
+            for j in range(n):
+                v[y + j] = v[a + j] / v[b + j]
+        elif op == SCALED:
+            for j in range(n):
+                v[y + j] = k * v[a + j] + v[b + j]
+        elif op == SELECT:
+            for j in range(n):
+                yes, no = v[b + j], v[c + j]
+                v[y + j] = yes if v[a + j] != 0 else no
+        elif op == LESS:
+            for j in range(n):
+                v[y + j] = 1.0 if v[a + j] < v[b + j] else 0.0
+        elif op == AT_MOST:
+            for j in range(n):
+                v[y + j] = 1.0 if v[a + j] <= v[b + j] else 0.0
+        elif op == EQUAL:
+            for j in range(n):
+                v[y + j] = 1.0 if v[a + j] == v[b + j] else 0.0
+        elif op == FLOOR:
+            for j in range(n):
+                v[y + j] = np.floor(v[a + j])
+        elif op == EXP:
+            for j in range(n):
+                v[y + j] = exp(v[a + j])
+        elif op == LOG:
+            for j in range(n):
+                v[y + j] = log(v[a + j])
+        elif op == LOG1P:
+            for j in range(n):
+                v[y + j] = log1p(v[a + j])
+        elif op == SQRT:
+            for j in range(n):
+                v[y + j] = np.sqrt(v[a + j])
+        elif op == POWER:
+            for j in range(n):
+                v[y + j] = exp(v[b + j] * log(v[a + j]))
+            for j in range(n):
+                if v[b + j] == np.floor(v[b + j]) or v[y + j] != v[y + j]:
+                    v[y + j] = v[a + j] ** v[b + j]
+        else:
+            for j in range(n):
+                v[y + j] = _special(op, v[a + j])
+
+
+@inlined
+def _times(adjoint: Any, slope: Any) -> Any:
+    """Let zero absorb infinity and NaN: in a branch not taken, or past the log of a dose of 0."""
+    product = adjoint * slope
+    return product if product == product else 0.0
+
+
+@machine
+def _backward(code: Any, numbers: Any, start: int, stop: int, v: Any, g: Any, n: Any) -> None:
+    """Pass each instruction's adjoint in `g` on to its operands, and leave zero in its place."""
+    for i in range(stop - 1, start - 1, -1):
+        if not code[i, 5]:
+            continue
+        op, k = code[i, 0], numbers[i]
+        y, a, b, c = _places(code, i, n)
+        to_a, to_b = n * np.uint64(code[i, 6]), n * np.uint64(code[i, 7])  # none for a constant
+        if op in (ADD, SUBTRACT, SCALED):
+            first, second = k if op == SCALED else 1.0, -1.0 if op == SUBTRACT else 1.0
+            for j in range(to_a):
+                g[a + j] += _times(g[y + j], first)
+            for j in range(to_b):
+                g[b + j] += g[y + j] * second
+        elif op == MULTIPLY:
+            for j in range(to_a):
+                g[a + j] += _times(g[y + j], v[b + j])
+            for j in range(to_b):
+                g[b + j] += _times(g[y + j], v[a + j])
+        elif op == DIVIDE:
+            for j in range(n):
+                share = _times(g[y + j], 1 / v[b + j])
+                g[a + j] += share
+                g[b + j] -= _times(share, v[y + j])
+        elif op == SELECT:
+            for j in range(n):
+                adjoint = g[y + j]
+                g[b + j] += adjoint if v[a + j] != 0 else 0.0
+            for j in range(n):
+                adjoint = g[y + j]
+                g[c + j] += 0.0 if v[a + j] != 0 else adjoint
+        elif op == EXP:
+            for j in range(n):
+                g[a + j] += _times(g[y + j], v[y + j])
+        elif op in (LOG, LOG1P):
+            shift = 1.0 if op == LOG1P else 0.0
+            for j in range(n):
+                g[a + j] += _times(g[y + j], 1 / (shift + v[a + j]))
+        elif op == SQRT:
+            for j in range(n):
+                g[a + j] += _times(g[y + j], 0.5 / v[y + j])
+        elif op == POWER:
+            for j in range(to_a):
+                g[a + j] += _times(g[y + j], v[b + j] * v[y + j] / v[a + j])
+            for j in range(to_b):
+                g[b + j] += _times(g[y + j], v[y + j] * log(v[a + j]))
+        elif op >= EXPM1:
+            for j in range(n):
+                g[a + j] += _times(g[y + j], _special_slope(op, v[a + j], v[y + j]))
+        for j in range(n):
+            g[y + j] = 0.0
+
+
+@declared(Kernels.MOVES, _PROGRAM, *doubles(2, 1, 2, 1, 1), types.uint64)
+@machine
+def _run(program: Any, points: Any, totals: Any, gradients: Any, v: Any, g: Any, n: Any) -> None:
+    code, numbers, starts, results, weights, _ = program
+    count, columns = points.shape
+    lanes = np.int64(n)
+    for first in range(0, count, lanes):
+        used = min(lanes, count - first)
+        for j in range(used):
+            for d in range(columns):
+                v[d * lanes + j] = points[first + j, d]
+        _forward(code, numbers, columns, starts[1], v, n)
+        for t in range(len(results)):
+            _forward(code, numbers, starts[t + 1], starts[t + 2], v, n)
+            y, weight, offset = np.uint64(results[t]) * n, weights[t], np.uint64(first)
+            for lane in range(np.uint64(used)):
+                totals[offset + lane] += weight * v[y + lane]
+            if len(g):
+                for lane in range(n):
+                    g[y + lane] += weight
+                _backward(code, numbers, starts[t + 1], starts[t + 2], v, g, n)
+        if len(g):
+            _backward(code, numbers, columns, starts[1], v, g, n)
+            for j in range(used):
+                for d in range(columns):
+                    gradients[first + j, d] = g[d * lanes + j]
+            g[: columns * lanes] = 0.0
+
+
+def _aligned(size: int) -> np.ndarray:
+    """Return zeros that start on a cache line."""
+    room = np.zeros(size + 8)
+    return room[-room.__array_interface__["data"][0] % 64 // 8 :][:size]
+
+
+def run(program: Program, points: np.ndarray, gradient: bool) -> list[np.ndarray]:
+    """Return the sum of the terms (N,) at points (N, D), and if asked its gradient (N, D)."""
+    count = len(points)
+    rounds = count // min(LANES, max(32, CACHED // program.slots)) + 1
+    lanes = 16 * (count // (16 * rounds) + 1)
+    totals, gradients = np.zeros(count), np.empty((count * gradient, points.shape[1]))
+    room, size = _aligned(program.slots * lanes * (1 + gradient)), program.slots * lanes
+    values, adjoints = room[:size], room[size:]
+    points = np.array(points, float, order="C", copy=None if points.flags.writeable else True)
+    _run(program, points, totals, gradients, values, adjoints, np.uint64(lanes))
+    return [totals, gradients][: 1 + gradient]

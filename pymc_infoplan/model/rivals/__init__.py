@@ -1,0 +1,1 @@
+"""Rival models as one problem."""

@@ -1,0 +1,126 @@
+"""Keep steps inside a rule that only says yes or no, by learning planes that bound it.
+
+When a step is refused, the ray to it from a point well inside is searched for the edge. On a plane
+``normal @ (x - inside) = 1``, a ray d ends at the share ``1 / (normal @ d)`` of its length, so the
+ends of neighbouring rays give the normal. Later steps are projected onto the planes, as in the
+supporting hyperplane method (Veinott 1967). A plane is only a guide: the rule has the last word.
+"""
+
+import numpy as np
+from scipy import optimize
+
+from pymc_infoplan.space.region import Region
+
+MARGIN = 1e-7
+"""How far inside a plane the steps stay, in the unit cube."""
+MAX_NEW_PLANES = 12
+"""For one step."""
+ROWS = 256
+"""About how many points the rule is asked about in one call."""
+
+
+class Boundary:
+    """The planes ``normals @ x <= limits`` that are known to bound a region near a climb.
+
+    `sample` holds allowed points, spread over the region.
+    """
+
+    def __init__(self, region: Region, sample: np.ndarray) -> None:
+        self.region, self.box, self.sample = region, region.box, sample
+        self.free = self.box.widths > 0
+        self.normals, self.limits = np.zeros((0, self.box.dimensions)), np.zeros(0)
+
+    def forget(self, allowed: np.ndarray) -> bool:
+        """Drop the planes that cut off any of these allowed points. Return whether any did."""
+        sound = (allowed @ self.normals.T <= self.limits + 10 * MARGIN).all(axis=0)
+        self.normals, self.limits = self.normals[sound], self.limits[sound]
+        return not sound.all()
+
+    def nearest(self, targets: np.ndarray) -> np.ndarray:
+        """Return the nearest points in the Box that are within the planes."""
+        points = self.box.nearest(targets)
+        for i in np.flatnonzero((points @ self.normals.T > self.limits).any(axis=1)):
+            points[i] = self._least_distance(targets[i], points[i])
+        return points
+
+    def _least_distance(self, target: np.ndarray, in_box: np.ndarray) -> np.ndarray:
+        """Project by non-negative least squares (Lawson and Hanson 1974, chapter 23)."""
+        axes, sums = np.eye(len(target))[self.free], self.box.sums
+        rows = np.concatenate([self.normals, axes, -axes, sums, -sums])
+        totals, ones = sums @ in_box, np.ones(len(axes))
+        limits = np.concatenate([self.limits, ones, 0 * ones, totals + 1e-9, 1e-9 - totals])
+        excess = rows @ target - limits
+        scale = np.linalg.norm(np.maximum(excess, 0)) + 1e-300
+        system, last = np.vstack([-rows.T, excess / scale]), np.eye(len(target) + 1)[-1]
+        try:
+            residual = system @ optimize.nnls(system, last, maxiter=10 * len(rows))[0] - last
+        except RuntimeError:
+            return in_box
+        if residual[-1] > -1e-12:  # planes from a curved edge may leave nothing between them
+            return in_box
+        point = target - scale * residual[:-1] / residual[-1]
+        point = np.where(np.abs(point - np.round(point)) < 1e-9, np.round(point), point)
+        return np.asarray(self.box.nearest(point[None])[0])
+
+    def steps(self, point: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """Return allowed points near the targets. Planes are learnt on the way to the first."""
+        for attempt in range(MAX_NEW_PLANES):
+            [end] = self.nearest(targets[:1])
+            if self.region.allows(end[None])[0]:
+                break
+            inside = self._inside(point)
+            [share] = self._shares(inside, end[None], 30)
+            lost = (1 - share) * np.linalg.norm(end - inside)
+            if lost < max(0.2 * min(attempt, 1) * np.linalg.norm(end - point), 10 * MARGIN):
+                break
+            if not self._learn(inside, end, share):
+                break
+        ends = self.nearest(targets)
+        if (refused := ~self.region.allows(ends)).any():
+            inside = self._inside(point)
+            shares = self._shares(inside, ends[refused], 20)
+            ends[refused] = inside + shares[:, None] * (ends[refused] - inside)
+        return ends
+
+    def _inside(self, point: np.ndarray) -> np.ndarray:
+        """Return a point with the same choices that is well inside, and in sight of this one."""
+        others = np.where(self.free, self.sample, point)
+        others = others[np.argsort(np.linalg.norm(others - point, axis=1))]
+        counts = np.unique(np.geomspace(1, len(others), 6).astype(int))[::-1]
+        centres = np.array([*(others[:count].mean(axis=0) for count in counts), *others[1:9]])
+        sight = point + np.array([1, 0.7, 0.4, 0.1])[:, None, None] * (centres - point)
+        clear = self.region.allows(sight.reshape(-1, len(point))).reshape(4, -1).all(axis=0)
+        return np.asarray(centres[np.argmax(clear)] if clear.any() else point)
+
+    def _shares(self, inside: np.ndarray, outside: np.ndarray, bits: int) -> np.ndarray:
+        """Return how much of the way to each of the refused points is allowed."""
+        cuts = max(2, ROWS // len(outside))
+        shares, rays = np.zeros(len(outside)), (outside - inside)[:, None]
+        for width in float(cuts) ** -np.arange(1, np.ceil(bits / np.log2(cuts)) + 1):
+            tried = shares[:, None] + width * np.arange(1, cuts)
+            allowed = self.region.allows(np.concatenate(inside + tried[..., None] * rays))
+            shares += width * np.cumprod(allowed.reshape(tried.shape), axis=1).sum(axis=1)
+        return shares
+
+    def _learn(self, inside: np.ndarray, outside: np.ndarray, share: float) -> bool:
+        """Add the plane at which a ray leaves the region. Return whether one was found."""
+        if share < 1e-6:
+            return False
+        beyond = inside + min(1.05 * share, 1) * (outside - inside)
+        moves = np.diag(np.where(beyond < 0.5, 1.0, -1.0))[self.free]
+        moves = np.concatenate([moves, -moves]) if self.box.blends else moves
+        moves = self.box.nearest(beyond + moves) - beyond
+        for size in np.linalg.norm(beyond - inside) * np.array([1e-4, 1e-6, 1e-8]):
+            ends = np.concatenate([beyond[None], beyond + size * moves])
+            if self.region.allows(ends).any():
+                continue
+            shares = np.maximum(self._shares(inside, ends, 36), 1e-12)
+            normal = np.linalg.lstsq(moves, 1 / shares[1:] - 1 / shares[0], rcond=1e-9)[0]
+            if not (length := np.linalg.norm(normal)) > 0:
+                break
+            normal, edge = normal / length, inside + shares[0] * (beyond - inside)
+            most = 2 * len(edge) + MAX_NEW_PLANES
+            self.normals = np.concatenate([self.normals, normal[None]])[-most:]
+            self.limits = np.append(self.limits, normal @ edge - MARGIN)[-most:]
+            return True
+        return False

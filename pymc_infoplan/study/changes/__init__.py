@@ -1,0 +1,1 @@
+"""The changes to a study, such as tell, commit, cancel and undo."""
