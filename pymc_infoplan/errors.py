@@ -5,7 +5,9 @@ import math
 import numbers
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType, ModuleType
 from typing import TypeGuard
 
@@ -73,6 +75,19 @@ class InfoplanWarning(UserWarning):
     """A result may be unreliable. The message says what to do."""
 
 
+_RECORDS: ContextVar[tuple[list[str], ...]] = ContextVar("records", default=())
+
+
+@contextmanager
+def recorded_warnings(messages: list[str]) -> Iterator[list[str]]:
+    """Add to a list each warning that is issued in the block, whether or not it is shown."""
+    token = _RECORDS.set((*_RECORDS.get(), messages))
+    try:
+        yield messages
+    finally:
+        _RECORDS.reset(token)
+
+
 def warn(message: str) -> None:
     """Issue an `InfoplanWarning` that points at the user's own line."""
     frame: FrameType | None = sys._getframe()
@@ -82,6 +97,8 @@ def warn(message: str) -> None:
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in inner:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, InfoplanWarning, stacklevel=level)
+    for messages in _RECORDS.get():
+        messages.append(message)
 
 
 def listed(items: Iterable[object], most: int = 12) -> str:

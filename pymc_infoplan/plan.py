@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from pymc_infoplan.core.display import figure
 from pymc_infoplan.core.files import as_path
 from pymc_infoplan.core.runs import Run, Runs, as_frame, described, length, plain, stack
 from pymc_infoplan.criteria import decision
-from pymc_infoplan.criteria.aim import Aim, Names, shown_by
+from pymc_infoplan.criteria.aim import Aim, Names, default_cost, shown_by
 from pymc_infoplan.criteria.criterion import Criterion
-from pymc_infoplan.errors import NotAvailable, OptionError, positive
+from pymc_infoplan.errors import ModelError, NotAvailable, OptionError, positive
 from pymc_infoplan.estimators.estimate import deviation
 from pymc_infoplan.plots import markup
 from pymc_infoplan.plots.design import plot_design
@@ -25,10 +27,23 @@ from pymc_infoplan.sheets.replacing import KnownRuns
 from pymc_infoplan.sheets.writing import sheet_text, write_sheet
 from pymc_infoplan.sheets.written import WrittenSheets
 from pymc_infoplan.study.changes.edits import PlannedRuns
+from pymc_infoplan.study.state import State
 from pymc_infoplan.study.study import Study
+from pymc_infoplan.valuation.expected_sd import centred
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """How a plan came about."""
+
+    state: State
+    target: Aim | Names
+    call: str
+    has_costs: bool
+    warnings: Sequence[str]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,7 +67,7 @@ class Plan:
     """The shape of each outcome, or None if no run of this plan measures it."""
     _known: KnownRuns
     _written: WrittenSheets
-    _target: Aim | Names
+    _origin: Origin
     mi: float
     """The expected information gain (mutual information) of the action, or of the whole batch."""
     se: float
@@ -107,6 +122,11 @@ class Plan:
     def actions(self) -> pd.DataFrame:
         """The actions to carry out, a row each, with their run ids. A copy, as `action` is."""
         return self._planned.watched(self._planned.table())
+
+    @property
+    def order(self) -> str:
+        """How the runs of `actions` were put in order, such as ``"random within each day"``."""
+        return "as given" if self._design.order is None else self._design.order.description
 
     @property
     def cost(self) -> float:
@@ -170,7 +190,7 @@ class Plan:
     @cached_property
     def _expected_sd(self) -> pd.Series:
         labels, values = self._design.question.belief.problem.quantities.elements(
-            shown_by(self._target)
+            shown_by(self._origin.target)
         )
         return pd.Series(self._design.expected_sd(values), labels, name="expected_sd")
 
@@ -284,14 +304,14 @@ class Plan:
         self._written.add(self._runs, file)
         return None
 
-    def plot(self, *, per_cost: bool = False, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, *, per_cost: bool | None = None, ax: "Axes | None" = None) -> "Axes":
         """Draw each candidate's expected information gain, or a batch's design.
 
         One numeric input gives a curve (one for each label, if there are labels too), two give a
         map, and anything else gives bars. Error bars are two standard errors. A batch is drawn as
         its runs, with the number of replicates of each. `per_cost` draws the candidates' scores
-        divided by their costs, for a batch too. For a `Decision` the scores are values, and
-        `per_cost` subtracts the costs.
+        divided by their costs, for a batch too. For a `Decision` the scores are values less
+        costs, unless `per_cost` is False.
 
         Returns
         -------
@@ -304,13 +324,15 @@ class Plan:
         """
         if len(self._runs) > 1 and not per_cost:
             return plot_design(self._runs, self._choice.table.columns, ax)
+        if per_cost is None:
+            per_cost = self._criterion.objective.may_stop and bool(self._choice.costs.any())
         return plot_plan(self._choice, self._criterion, self._runs, per_cost, ax)
 
     def _headline(self) -> str:
-        amount = f"{'at least ' * self.saturated}{self.mi:.3g} ± {self.se:.2g} nats"
+        amount = f"{'at least ' * self.saturated}{figure(self.mi, 3)} ± {figure(self.se, 2)} nats"
         if self._has_value:
-            amount = f"worth {self.value:.4g} ± {self.value_se:.2g}"
-            amount += f" at a cost of {self.cost:.4g}" * bool(self.cost)
+            amount = f"worth {figure(self.value)} ± {figure(self.value_se, 2)}"
+        amount += f" at a cost of {figure(self.cost)}" * self._origin.has_costs
         amount += " (Gaussian approximation)" * (self.method == "gaussian")
         if len(self._runs) > 1:
             return f"Plan: a batch of {len(self._runs)}, jointly {amount}"
@@ -326,28 +348,53 @@ class Plan:
             [as_frame(columns, choice.table.labels[top]), self.scores.iloc[top]], axis=1
         )
 
+    def _tables(self) -> dict[str, pd.DataFrame]:
+        """Return what is shown of the plan, by caption."""
+        if len(self._runs) == 1:
+            leaders = self._leaders()
+            caption = f"The best {len(leaders)} of {len(self._choice.utility):,} candidates"
+            if self._looks_ahead:
+                return {"Ahead": self.ahead, f"{caption}, each on its own": leaders}
+            return {caption: leaders}
+        tables = {f"Runs, whose order is {self.order}": self._planned.table()}
+        if self._looks_ahead:
+            tables["Ahead"] = self.ahead
+        # A display must not fail for a figure that `expected_sd` itself would refuse.
+        with suppress(ModelError):
+            if (sds := uncertainty(self)) is not None:
+                tables["The posterior sd, now and once these runs are told"] = sds
+        return tables
+
     def _repr_html_(self) -> str:
-        leaders = self._leaders()
-        caption = f"The best {len(leaders)} of {len(self._choice.utility):,} candidates"
-        batch = len(self._runs) > 1
-        tables = {"Runs": self._planned.table()} if batch else {}
-        tables |= {"Ahead": self.ahead} if self._looks_ahead else {}
-        tables[caption + ", each on its own" * bool(tables)] = leaders
-        return markup.summary(self._headline(), tables, "" if batch else self._runs[0].run_id)
+        note = self._runs[0].run_id if len(self._runs) == 1 else ""
+        return markup.summary(self._headline(), self._tables(), note)
 
     def __repr__(self) -> str:
-        table = self._planned.table() if len(self._runs) > 1 else self._leaders()
-        table = self.ahead if self._looks_ahead else table
-        return f"{self._headline()}\n{table.to_string(max_rows=12, float_format='{:.4g}'.format)}"
+        if len(self._runs) == 1:
+            return f"{self._headline()}\n{markup.table_text(next(iter(self._tables().values())))}"
+        tables = (f"{x}:\n{markup.table_text(table)}" for x, table in self._tables().items())
+        return "\n".join([self._headline(), *tables])
 
 
-def plan_of(design: Design, study: Study, ids: Sequence[str], written: WrittenSheets) -> Plan:
-    """Return the plan for a design that was made in a study."""
+def plan_of(
+    design: Design,
+    study: Study,
+    ids: Sequence[str],
+    written: WrittenSheets,
+    call: str,
+    warnings: Sequence[str],
+) -> Plan:
+    """Return the plan for a design that was made in a study, by a call that gave some warnings."""
     state = study.state
+    places = range(len(ids)) if design.order is None else design.order.places
+    picks = [design.picks[place] for place in places]
     runs = tuple(
-        Run(run_id, pick.action, {}, pick.cost)
-        for run_id, pick in zip(ids, design.picks, strict=True)
+        Run(ids[place], pick.action, {}, pick.cost)
+        for place, pick in zip(places, picks, strict=True)
     )
+    # A kept plan should hold no more particles than its own.
+    then = replace(state, belief=design.question.belief, first=None, previous=None, _updater=None)
+    has_costs = any(pick.cost != default_cost(study.spec.target) for pick in picks)
     schema, outcomes = state.belief.problem.schema, {}
     for name in schema.outcome_names:
         action = next((run.action for run in runs if name in schema.measured(run.action)), None)
@@ -355,11 +402,11 @@ def plan_of(design: Design, study: Study, ids: Sequence[str], written: WrittenSh
     information = design.information.estimate
     return Plan(
         design,
-        PlannedRuns(runs, [plain(pick.label) for pick in design.picks], state),
+        PlannedRuns(runs, [plain(pick.label) for pick in picks], state),
         outcomes,
         KnownRuns(state.known, schema),
         written,
-        study.spec.target,
+        Origin(then, study.spec.target, call, has_costs, warnings),
         mi=float(information.value[0]),
         se=float(information.se[0]),
         saturated=bool(information.saturated[0]),
@@ -401,9 +448,22 @@ def best_rate(plan: Plan) -> float:
     return float(np.nanmax(rates))
 
 
-def target_of(plan: Plan) -> Aim | Names:
-    """Return the target that a plan was made for."""
-    return plan._target
+def origin_of(plan: Plan) -> Origin:
+    """Return how a plan came about."""
+    return plan._origin
+
+
+def uncertainty(plan: Plan) -> pd.DataFrame | None:
+    """Return the target's sd now and after a plan, unless it has none."""
+    belief = plan._design.question.belief
+    try:
+        values = belief.problem.quantities.elements(shown_by(plan._origin.target))[1]
+    except OptionError:  # a network, or which of some models is right
+        return None
+    deviations, weights = centred(belief, values)
+    table = plan.expected_sd.to_frame()
+    table.insert(0, "present_sd", np.sqrt(weights @ deviations**2))
+    return table
 
 
 def planned_runs(plan: Plan) -> PlannedRuns:

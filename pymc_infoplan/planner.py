@@ -12,6 +12,7 @@ a lock, together with its file. `study_of` and `with_study` are how other module
 """
 
 import copy
+import numbers
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -46,6 +47,7 @@ from pymc_infoplan.errors import (
     OptionError,
     RunFailed,
     listed,
+    recorded_warnings,
     warn,
     whole_number,
 )
@@ -54,11 +56,12 @@ from pymc_infoplan.estimators.pooled import PooledEstimator
 from pymc_infoplan.inference import checks, fit, readiness
 from pymc_infoplan.model.rivals.compare import ModelComparison
 from pymc_infoplan.networks.network import GeneNetwork
-from pymc_infoplan.plan import Plan, plan_of, planned_runs, target_of
+from pymc_infoplan.plan import Plan, origin_of, plan_of, planned_runs
 from pymc_infoplan.plots import markup
 from pymc_infoplan.plots.course import plot_course
 from pymc_infoplan.plots.residuals import plot_residuals
 from pymc_infoplan.problem import Problem, Setup
+from pymc_infoplan.report import call_text, check_path, write_report
 from pymc_infoplan.search.batches import MAX_BATCH
 from pymc_infoplan.search.design import Design
 from pymc_infoplan.sheets.runs import run_columns, sheet_runs
@@ -87,11 +90,12 @@ from pymc_infoplan.study.columns import (
     with_columns,
     without_reserved,
 )
+from pymc_infoplan.study.comparison import compared
 from pymc_infoplan.study.discrepancy import with_bases
 from pymc_infoplan.study.evaluation import evaluated
 from pymc_infoplan.study.options import NO_CANDIDATES, Specification
 from pymc_infoplan.study.predict import predictions
-from pymc_infoplan.study.state import Purpose, RandomSeed, State, seed_from
+from pymc_infoplan.study.state import Purpose, RandomSeed, State, seed_from, stated_seed
 from pymc_infoplan.study.study import Order, Study
 from pymc_infoplan.valuation.valuer import Method
 
@@ -116,6 +120,10 @@ class RunRecord:
     """The number of experiments that were carried out, failed ones included."""
     reason: str
     """``"steps"``, ``"no action left"``, or the name of the stopping rule."""
+
+
+RunCount = int | tuple[int | None, int | None]
+THIS_PLAN = "This plan"
 
 
 class Planner:
@@ -235,6 +243,7 @@ class Planner:
         cores: int | None = None,
     ) -> None:
         settings = options.read_settings(estimator, resample_below, temper, cores, progressbar)
+        random_seed = stated_seed(random_seed)
         size, seed = options.read_size(chains, draws), seed_from(random_seed)
         constraints = options.read_constraints(cost, allowed, repeat, explore)
         self._attach(Files.for_new_study(path))
@@ -250,27 +259,31 @@ class Planner:
             state = State.started(spec.wrap(model, idata), settings, size, seed)
             self._study = Study.preview(spec, state)
             actions = function(self)
-        actions = without_reserved(actions, model, setup)
-        spec = replace(spec, candidates=options.read_candidates(actions))
-        spec = with_bases(with_columns(spec, model), model)
-        problem = spec.wrap(model, idata)
-        candidates = spec.checked_candidates(problem)
-        refuse_clashes(spec.features | problem.features | settings.estimator.features)
-        criterion = criterion_for(problem, target, candidates)
-        check_candidates(problem.schema, candidates, criterion)
-        self._study = Study(
-            spec, criterion, candidates, State.started(problem, settings, size, seed)
-        )
-        criterion.at(self._state.belief)
-        checks.check_chains(self._state.belief)
-        if target is None:
-            checks.check_untargeted(self._state.belief)
+        with recorded_warnings(self._warnings):
+            actions = without_reserved(actions, model, setup)
+            spec = replace(spec, candidates=options.read_candidates(actions))
+            spec = with_bases(with_columns(spec, model), model)
+            problem = spec.wrap(model, idata)
+            candidates = spec.checked_candidates(problem)
+            refuse_clashes(spec.features | problem.features | settings.estimator.features)
+            criterion = criterion_for(problem, target, candidates)
+            check_candidates(problem.schema, candidates, criterion)
+            state = State.started(problem, settings, size, seed)
+            if isinstance(random_seed, numbers.Integral):
+                state = replace(state, given_seed=int(random_seed))
+            self._study = Study(spec, criterion, candidates, state)
+            criterion.at(self._state.belief)
+            checks.check_chains(self._state.belief)
+            if target is None:
+                checks.check_untargeted(self._state.belief)
         self._advance(self._state, self._state)  # the first save
 
     def _attach(self, files: Files) -> None:
         """Make the parts that belong to this very object, and to no copy or pickle of it."""
         self._files, self._lock, self._plans = files, threading.RLock(), OpenPlans()
         self._sheets = WrittenSheets()
+        self._warnings: list[str] = list(getattr(self, "_warnings", ()))
+        """Those about the model and the posterior, for a report."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_files": None, "_lock": None, "_plans": None, "_sheets": None}
@@ -320,8 +333,10 @@ class Planner:
         batch: int = 1,
         cost: PerCandidate | None = None,
         allowed: PerCandidate | None = None,
-        per: Mapping[str | tuple[str, ...], int | Mapping[Any, int]] | None = None,
-        shared: str | Sequence[str] | None = None,
+        per: Mapping[str | tuple[str, ...], RunCount | Mapping[Any, RunCount]] | None = None,
+        shared: str | Sequence[str] | Mapping[str, str | Sequence[str]] | None = None,
+        blocks: str | Sequence[str] | None = None,
+        shuffle: bool = True,
         method: Method | None = None,
         target: str | Sequence[str] | Aim | None = None,
         horizon: int | None = None,
@@ -337,10 +352,17 @@ class Planner:
         batch
             The number of runs, which are chosen for their joint information.
         per
-            The most runs of the batch for each value of an input, as in ``{"compound": 12}``. A key
-            may be a tuple of inputs, and a limit may be a mapping by value.
+            The most runs of the batch for each value of an input, as in ``{"compound": 12}``, or
+            the least and the most, as in ``{"arm": (10, 12)}``. A key may be a tuple of inputs, and
+            the limits may be a mapping by value.
         shared
-            Inputs that have one value for the whole batch. That value is chosen too.
+            Inputs that have one value for the whole batch, or within each block, as in
+            ``{"heat": "plot"}``. Those values are chosen too.
+        blocks
+            Inputs whose runs stay together in the order of carrying out. The blocks of `shared`
+            always do.
+        shuffle
+            Put the runs, and the blocks, in random order, unless their order has a meaning.
         method
             ``"particles"`` or ``"gaussian"``. Default: chosen from the problem.
         carried
@@ -365,11 +387,15 @@ class Planner:
         """
         batch = whole_number("batch", batch, 1, MAX_BATCH)
         study = self._study.with_target(target)
-        order = Order(actions, batch, cost, allowed, per, shared, method, horizon, carried)
-        design = study.choose(self._view, order)
+        rules = cost, allowed, per, shared, method, horizon, carried, blocks
+        order = Order(actions, batch, *rules, options.flag("shuffle", shuffle))
+        with recorded_warnings([]) as warnings:
+            design = study.choose(self._view, order)
+            check_design(study.problem.schema, design, study.criterion)
         planned, targeted = [pick.action for pick in design.picks], not study.criterion.all_latents
         readiness.make_ready(study.belief, planned, lambda: study.example, targeted)
-        return self._plan(design, study, study.state.planned_ids(planned))
+        call = call_text("ask", vars(order) | {"target": target}, Planner.ask.__kwdefaults__)
+        return self._plan(design, study, study.state.planned_ids(planned), call, warnings)
 
     def evaluate(
         self,
@@ -401,20 +427,122 @@ class Planner:
         (0.6, {'slope': 0.25})
         """
         if target is None and isinstance(design, Plan):
-            target = target_of(design)
+            target = origin_of(design).target
         study = self._study.with_target(target)
         table = planned_runs(design).table() if isinstance(design, Plan) else design
-        scored = evaluated(study, self._view, table, method)
+        with recorded_warnings([]) as warnings:
+            scored = evaluated(study, self._view, table, method)
+            check_design(study.problem.schema, scored, study.criterion)
         if isinstance(design, Plan):
-            return self._plan(scored, study, planned_runs(design).ids_in(study.state))
-        return self._plan(scored, study, study.state.fresh_ids(len(scored.picks)))
+            ids = planned_runs(design).ids_in(study.state)
+        else:
+            ids = study.state.fresh_ids(len(scored.picks))
+        call = call_text("evaluate", {"design": table, "method": method, "target": target}, {})
+        return self._plan(scored, study, ids, call, warnings)
+
+    def compare(
+        self,
+        designs: Mapping[Any, Mapping[str, Any] | pd.DataFrame | Plan],
+        *,
+        target: str | Sequence[str] | Aim | None = None,
+    ) -> pd.DataFrame:
+        """Score some designs on the same simulations, and set each beside the first.
+
+        Parameters
+        ----------
+        designs
+            Tables or plans by name, as `evaluate` takes them. A committed plan is valued as if it
+            were still to be ordered.
+        target
+            As for `ask`. The default is that of the first plan among the designs, or else the
+            planner's own.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each design, with ``runs``, ``cost``, ``mi`` and ``se``; the ``difference``
+            in ``mi`` from the first design, with its paired ``difference_se``; the ``efficiency``,
+            which is how many copies of the first design would do as well; and the sd to expect for
+            each element of the target, as ``sd_slope``. A `Variance` or a `Decision` also has
+            ``value`` and ``value_difference``, with their errors.
+
+        Examples
+        --------
+        >>> table = planner.compare({"far": {"x": [2.0, 2.0]}, "near": {"x": [1.0, 1.0]}})
+        >>> table["efficiency"].round(2).tolist()
+        [1.0, 0.25]
+        """
+        return self._compared(self._study, designs, target)
+
+    def _compared(self, study: Study, designs: Any, target: Any) -> pd.DataFrame:
+        if not isinstance(designs, Mapping) or not designs:
+            given = "none" if isinstance(designs, Mapping) else f"a {type(designs).__name__}"
+            raise OptionError(
+                "designs must map names to tables or plans, as in {'planned': plan, 'usual': "
+                f"table}}; got {given}."
+            )
+        plans = {name: x for name, x in designs.items() if isinstance(x, Plan)}
+        if target is None and plans:
+            target = origin_of(next(iter(plans.values()))).target
+        ids = {run.run_id for plan in plans.values() for run in planned_runs(plan).runs}
+        pending = tuple(run for run in study.state.pending if run.run_id not in ids)
+        study = study.with_state(pending=pending).with_target(target)
+        tables = {name: planned_runs(plan).table() for name, plan in plans.items()}
+        return compared(study, self._view, {**designs, **tables})
+
+    def report(
+        self,
+        plan: Plan,
+        path: str | os.PathLike[str],
+        *,
+        against: Mapping[Any, Mapping[str, Any] | pd.DataFrame | Plan] | None = None,
+    ) -> None:
+        """Write one HTML page about a plan, for a colleague or a review board.
+
+        It has the question, the model and its priors, the design and its plot, any warnings, and
+        the seed and the versions. All figures are as they stood when the plan was made.
+
+        Parameters
+        ----------
+        plan
+            From this study's `ask` or `evaluate`.
+        path
+            The file. It needs no other file, and no network.
+        against
+            Other designs by name, as `compare` takes them.
+
+        Examples
+        --------
+        >>> plan = planner.ask(batch=2)
+        >>> planner.report(plan, "design.html", against={"usual": {"x": [0.5, 1.0]}})
+        """
+        if not isinstance(plan, Plan) or origin_of(plan).state.identity != self._state.identity:
+            raise OptionError(
+                "A report needs a plan of this very study. For any other design, pass "
+                "planner.evaluate(design)."
+            )
+        origin, file = origin_of(plan), as_path(path)
+        check_path(file)
+        study = replace(self._study, state=origin.state).with_target(origin.target)
+        warnings, comparison = [*self._warnings, *origin.warnings], None
+        if against is not None:
+            if not isinstance(against, Mapping) or THIS_PLAN in against:
+                raise OptionError(
+                    f"against must map names other than {THIS_PLAN!r} to tables or plans, as in "
+                    "{'usual': table}."
+                )
+            with recorded_warnings(warnings):
+                comparison = self._compared(study, {THIS_PLAN: plan, **against}, origin.target)
+            comparison.loc[THIS_PLAN, "cost"] = plan.cost  # `ask` may have had costs of its own
+        write_report(file, plan, study, comparison, list(dict.fromkeys(warnings)))
 
     def _view(self, study: Study) -> "Planner":
         return self if study is self._study else with_study(self, study)
 
-    def _plan(self, design: Design, study: Study, ids: Sequence[str]) -> Plan:
-        check_design(study.problem.schema, design, study.criterion)
-        plan = plan_of(design, study, ids, self._sheets)
+    def _plan(
+        self, design: Design, study: Study, ids: Sequence[str], call: str, warnings: list[str]
+    ) -> Plan:
+        plan = plan_of(design, study, ids, self._sheets, call, warnings)
         self._plans.add(planned_runs(plan))
         return plan
 
@@ -483,7 +611,8 @@ class Planner:
             study.check_rows_unused(runs, study.belief.history)
             if late := {x.run_id for x in runs} & {x.run_id for x in state.failed}:
                 warn(f"Run {listed(sorted(late))} had failed, yet has an outcome, which counts.")
-            state = state.observe(runs, mi)
+            with recorded_warnings(self._warnings):
+                state = state.observe(runs, mi)
         if runs or failed:
             self._plans.close([*runs, *failed])
             self._advance(study.state, with_failures(state, failed), runs=given)
@@ -1063,8 +1192,8 @@ def reason_to_stop(stop: StopFunction, planner: Planner, plan: Plan) -> str:
 def plan_next_action(model: Model, actions: Actions, *, batch: int = 1, **options: Any) -> Plan:
     """Return the most informative next action for a model, or a batch of them.
 
-    This is ``Planner(model, actions, **options).ask(batch=batch)``. The options `per`, `shared` and
-    `method` go to `ask`.
+    This is ``Planner(model, actions, **options).ask(batch=batch)``. The options `per`, `shared`,
+    `blocks`, `shuffle` and `method` go to `ask`.
 
     Returns
     -------
@@ -1077,6 +1206,7 @@ def plan_next_action(model: Model, actions: Actions, *, batch: int = 1, **option
     {'x': -3.0}
     """
     whole_number("batch", batch, 1, MAX_BATCH)
-    asked = {name: options.pop(name, None) for name in ("per", "shared", "method")}
+    asked = {name: options.pop(name, None) for name in ("per", "shared", "blocks", "method")}
+    asked["shuffle"] = options.pop("shuffle", True)
     with readiness.on_demand():
         return Planner(model, actions, **options).ask(batch=batch, **asked)

@@ -184,6 +184,13 @@ class Quantities(ABC):
     deterministics: Sequence[str] = ()
     """The variables that can be computed again from the others."""
 
+    subject: str = "all of the model's unknowns"
+    """What a study without a target learns about, in words."""
+
+    @abstractmethod
+    def description(self) -> str:
+        """Return the model and its priors as text, for a report."""
+
     @abstractmethod
     def target(self, names: str | Sequence[str] | None) -> Target | None:
         """Return the target that ``target=names`` means, or None if that is the whole particle."""

@@ -31,6 +31,7 @@ class Feature(Enum):
     DISCREPANCY = "discrepancy="
     NESTED = "ip.NestedEstimator"
     ACTIONS_FUNCTION = "an actions function"
+    ORDERED = "ordered="
     CARRY = "a Carry"
     CARRY_BY_FUNCTION = "a Carry whose next is a function"
     CARRY_FROM_OUTCOME = "a Carry that comes from the outcome"
@@ -47,6 +48,7 @@ class Feature(Enum):
     BATCH = "batch="
     PER = "per="
     SHARED = "shared="
+    BLOCKS = "blocks="
     BEYOND_BATCH = "a horizon beyond the batch"
     SEQUENCE_IN_BOX = "a Box that has a horizon, an ordered input or a Carry"
     GAUSSIAN = "method='gaussian'"
@@ -138,6 +140,11 @@ REFUSED: list[tuple[list[Feature], list[Feature], str]] = [
         [F.PER, F.SHARED],
         [F.BEYOND_BATCH],
         "It binds one batch. Pass horizon=1, or write the rule as allowed=.",
+    ),
+    (
+        [F.BLOCKS],
+        [F.ORDERED, F.CARRY, F.BEYOND_BATCH],
+        "The runs of a sequence keep the order in which they were planned.",
     ),
     ([F.SHARED], [F.SEQUENCE_IN_BOX], "Give the candidates as a table."),
     (

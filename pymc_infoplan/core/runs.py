@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.spatial import KDTree
 
+from pymc_infoplan.core.display import array_text
 from pymc_infoplan.errors import OutcomeError
 
 Columns = dict[str, np.ndarray]
@@ -194,7 +195,7 @@ def described(values: Mapping[str, Any]) -> str:
 
     def text(value: Any) -> str:
         if isinstance(value, np.ndarray):
-            return np.array2string(value, precision=4, threshold=8, separator=", ")
+            return array_text(value)
         return f"{value:.6g}" if isinstance(value, float) else repr(value)
 
     return ", ".join(f"{name}={text(plain(value))}" for name, value in values.items())

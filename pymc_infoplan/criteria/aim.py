@@ -40,6 +40,10 @@ class Aim(ABC):
     def _features(self) -> Features:
         """Return what it is, as far as that limits what it can be combined with."""
 
+    @abstractmethod
+    def _question(self, problem: Problem) -> str:
+        """Return what the runs are for, in a sentence for a report."""
+
     def _shown(self) -> Names:
         """Return what `expected_sd` and the course plot show; None for the free variables."""
         return None
@@ -66,6 +70,20 @@ def features_of(target: Aim | Names) -> Features:
     """Return the features that ``target=`` brings."""
     own = target._features() if isinstance(target, Aim) else frozenset()
     return own | present({Feature.TARGET: target is not None})
+
+
+def question_of(target: Aim | Names, problem: Problem) -> str:
+    """Return what the runs are for, in a sentence for a report."""
+    if isinstance(target, Aim):
+        return target._question(problem)
+    return f"Which runs would teach the most about {subject_of(target, problem)}?"
+
+
+def subject_of(names: Names, problem: Problem) -> str:
+    """Return what some names of a target stand for, in words."""
+    if names is None:
+        return problem.quantities.subject
+    return names if isinstance(names, str) else ", ".join(names)
 
 
 def shown_by(target: Aim | Names) -> Names:

@@ -70,6 +70,12 @@ class Decision(Aim):
     def _features(self) -> Features:
         return frozenset({Feature.DECISION})
 
+    def _question(self, problem: Problem) -> str:
+        return (
+            f"Which runs would most improve the choice with the highest expected {self.utility}, "
+            "beyond what they cost? Their value is the rise that they are expected to bring."
+        )
+
     def _arguments(self) -> Mapping[str, Any]:
         return {"utility": self.utility}
 

@@ -17,7 +17,14 @@ from numpy.typing import ArrayLike
 from pymc_infoplan.core.combinations import Feature, Features, present
 from pymc_infoplan.core.labels import aligned
 from pymc_infoplan.core.runs import Columns
-from pymc_infoplan.criteria.aim import Aim, Names, criterion_for, features_of, predictions_in
+from pymc_infoplan.criteria.aim import (
+    Aim,
+    Names,
+    criterion_for,
+    features_of,
+    predictions_in,
+    subject_of,
+)
 from pymc_infoplan.criteria.criterion import Approximation, Criterion, Reach
 from pymc_infoplan.criteria.gaussian.covariances import Covariances
 from pymc_infoplan.criteria.gaussian.variances import SummedLosses
@@ -84,6 +91,16 @@ class Variance(Aim):
             Feature.VARIANCE_OF_PREDICTIONS: isinstance(self._target, Predictions),
         }
         return present(own) | features_of(self._target)
+
+    def _question(self, problem: Problem) -> str:
+        if isinstance(self._target, Predictions):
+            subject = f"mean posterior variance of the outcome's mean {self._target._where()}"
+        else:
+            weighted = "" if self._weights is None else "weighted "
+            subject = (
+                f"{weighted}sum of the posterior variances of {subject_of(self._target, problem)}"
+            )
+        return f"Which runs would leave the least {subject}? Their value is its expected fall."
 
     def _shown(self) -> Names:
         return None if isinstance(self._target, Predictions) else self._target

@@ -12,6 +12,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_infoplan.core.combinations import Feature
+from pymc_infoplan.core.display import array_text
 from pymc_infoplan.core.labels import SAMPLE
 from pymc_infoplan.core.runs import Columns, Runs
 from pymc_infoplan.errors import OptionError, listed
@@ -110,6 +111,16 @@ class NetworkQuantities(Quantities):
 
     def __init__(self, problem: NetworkProblem) -> None:
         self.problem, self.genes = problem, problem.schema.outcome_names
+
+    subject = "the network's edges"
+
+    def description(self) -> str:
+        prior = self.problem.prior
+        return (
+            f"A linear Gaussian network, without cycles, of {', '.join(self.genes)}.\n"
+            f"The levels have the prior centres {array_text(prior.centre)}, and the scales "
+            f"{array_text(np.asarray(prior.scale))}."
+        )
 
     def target(self, names: str | Sequence[str] | None) -> None:
         return None

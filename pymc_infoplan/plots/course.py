@@ -41,18 +41,23 @@ def plot_course(state: State, var_names: Any, target: Any, prob: float) -> np.nd
     size = 7 + LEGEND_INCHES * rivals, 0.5 + 1.45 * count
     axes = pyplot.subplots(count, sharex=True, figsize=size, layout="constrained")[1]
     free = iter(axes)
+    # The last step goes on a little, or it would have no width.
+    end = len(actions) * 1.06
+    masses.loc[end] = masses.iloc[-1]
     for name in inputs:
         _actions(next(free), actions[name].infer_objects())
     if rivals:
         ax = next(free)
-        lines = ax.plot(masses.index, masses.to_numpy())
+        lines = ax.plot(masses.index, masses.to_numpy(), drawstyle="steps-post")
         legend_beside(ax.figure, lines, masses.columns)
         ax.set(ylabel="model probability", ylim=(-0.03, 1.03))
     for i, (name, table) in enumerate(intervals.items()):
         ax = next(free)
         band = {"alpha": 0.25, "linewidth": 0, "label": f"central {100 * prob:g}%"}
-        ax.plot(table["median"], label="median")
-        ax.fill_between(table.index, table["low"], table["high"], **band)
+        # Nothing is learnt between two tells, so a line would show a narrowing that never was.
+        table.loc[end] = table.iloc[-1]
+        ax.plot(table["median"], label="median", drawstyle="steps-post")
+        ax.fill_between(table.index, table["low"], table["high"], step="post", **band)
         ax.set_ylabel(wrapped(name, 18))
         if not i:
             ax.legend(**ABOVE)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pymc_infoplan.core.display import figure
 from pymc_infoplan.core.labels import elements
 from pymc_infoplan.core.runs import Columns, Runs, matches, stack
 from pymc_infoplan.criteria.criterion import Criterion
@@ -62,6 +63,11 @@ def plot_plan(choice: Choice, criterion: Criterion, runs: Runs, per_cost: bool, 
         _map(ax, numbers, scores, picks, title)
     else:
         _bars(ax, choice.table.labels, inputs or columns, scores, title)
+    if criterion.objective.may_stop and not is_map:
+        money = ax.yaxis if is_curve else ax.xaxis
+        money.set_major_formatter(lambda value, _: figure(value, 6))
+        if per_cost:
+            (ax.axhline if is_curve else ax.axvline)(0, color="0.5", linewidth=0.8)
     if is_curve and labels:
         handles, texts = ax.get_legend_handles_labels()
         names = [*dict.fromkeys(groups), *texts]
@@ -119,7 +125,7 @@ def _map(ax: Any, numbers: Columns, scores: pd.DataFrame, picks: Columns, title:
         drawn = ax.pcolormesh(grid.columns, grid.index, grid, shading="nearest")
     else:
         drawn = ax.scatter(x, y, c=scores["mi"], s=np.clip(8000 / len(x), 4, 120))
-    ax.figure.colorbar(drawn, ax=ax, label=f"{title}; 2 se ≤ {scores['error'].max():.1g}")
+    ax.figure.colorbar(drawn, ax=ax, label=f"{title}; 2 se ≤ {figure(scores['error'].max(), 2)}")
     _mark(ax, x, y, scores)
     ax.scatter(picks[across], picks[up], **CHOSEN, clip_on=False)
 

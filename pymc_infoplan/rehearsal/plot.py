@@ -73,12 +73,15 @@ def plot_metrics(
     options: dict[str, Any] = {"figsize": size, "layout": "constrained", "sharey": True}
     figure, [axes] = pyplot.subplots(1, len(names), squeeze=False, **options)
     rows, dots = np.arange(len(scenarios)), {}
+    ranges = {name: _range_of(metrics, name) for name in names}
     for ax, name in zip(axes, names, strict=True):
         for i, policy in enumerate(policies):
             table = metrics.reindex(pd.MultiIndex.from_product([scenarios, [policy], [name]]))
             places = rows + 0.7 * ((i + 0.5) / len(policies) - 0.5)
             style: dict[str, Any] = {"fmt": "os^D"[i % 4], "color": COLOURS[i % len(COLOURS)]}
-            dots[policy] = ax.errorbar(table["mean"], places, xerr=2 * table["se"], ms=4, **style)
+            mean, margin = table["mean"].to_numpy(), 2 * table["se"].to_numpy()
+            ends = np.clip([mean - margin, mean + margin], *ranges[name])
+            dots[policy] = ax.errorbar(mean, places, xerr=np.abs(ends - mean), ms=4, **style)
         for row in rows[1:]:
             ax.axhline(row - 0.5, color="0.85", linewidth=0.8)
         ax.set_xlabel(wrapped(name, 26))
@@ -88,11 +91,21 @@ def plot_metrics(
     return np.asarray(axes)
 
 
+def _range_of(metrics: pd.DataFrame, name: str) -> tuple[float, float]:
+    """Return (0, 1) for the share of studies in which something happened, known by its variance."""
+    own = metrics[metrics.index.get_level_values("metric") == name].dropna()
+    variance = own["se"] ** 2 * (own["repeats"] - 1)
+    is_share = np.allclose(variance, own["mean"] * (1 - own["mean"]))
+    return (0, 1) if is_share else (-np.inf, np.inf)
+
+
 def _curve(ax: Any, table: pd.DataFrame, column: str, colour: str, shift: float | None) -> None:
     """Draw a curve in a band of two standard errors, or with one bar `shift` past its end."""
     value, margin = table[column], 2 * table[f"{column}_se"]
     ax.plot(table["runs"], value, color=colour, marker="." if len(table) < 16 else "")
     low, high = value - margin, value + margin
+    if column != "lower":  # an error is not negative, and a coverage is a share
+        low, high = low.clip(0), high.clip(upper=1 if column == "coverage" else None)
     if shift is None:
         ax.fill_between(table["runs"], low, high, color=colour, alpha=0.2, lw=0)
     else:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
+from pymc_infoplan.core.display import figure
 from pymc_infoplan.core.files import as_path
 from pymc_infoplan.errors import OptionError, is_number, listed, name_list
 from pymc_infoplan.rehearsal import tables
@@ -245,7 +246,7 @@ class Rehearsal:
             parts.append(self.summary().xs(last, level="step"))
         if not parts or len(self.metrics.index.unique("metric")) > 2:
             parts.append(self.metrics["mean"].unstack("metric"))
-        shown = [table.to_string(float_format="{:.3g}".format) for table in parts]
+        shown = [table.to_string(float_format=lambda x: figure(x, 3)) for table in parts]
         notes = [f"No bounds on information: {self.no_bounds}."] * bool(self.no_bounds)
         notes += [f"{len(self.failures)} studies failed: see .failures."] * len(self.failures[:1])
         notes += ["Some studies gave warnings: see .warnings."] * len(self.warnings[:1])

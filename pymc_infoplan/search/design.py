@@ -13,6 +13,7 @@ from pymc_infoplan.errors import warn
 from pymc_infoplan.estimators.estimate import Estimate
 from pymc_infoplan.search.choice import Choice
 from pymc_infoplan.search.racing import Race
+from pymc_infoplan.search.run_order import RunOrder
 from pymc_infoplan.space.rules import Pick, Picks
 from pymc_infoplan.valuation.policy import BackEnds, Verdict
 from pymc_infoplan.valuation.valuer import Question
@@ -39,6 +40,8 @@ class Design:
     """The same as `verdict`, if the criterion is information."""
     ahead: PlannedSequence | None = None
     """The sequence that the picks begin, if one was planned."""
+    order: RunOrder | None = None
+    """None if the user gave the order."""
 
     @classmethod
     def of(cls, back_ends: BackEnds, singles: Choice, picks: Picks, verdict: Verdict) -> "Design":

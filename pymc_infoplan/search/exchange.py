@@ -4,13 +4,15 @@ Greedy choice alone can be far from the best where runs are worth more together 
 treated run and its control are. Even swaps of one run end at a local optimum. So where steps are
 cheap, a few runs are replaced at random and the swaps start again (iterated local search).
 
+No swap of one run can change an input that a whole plot shares, so such plots are replaced whole.
+
 With costs, a swap must raise both what that run adds per unit cost, and the design's information
 per unit cost.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import pandas as pd
@@ -32,6 +34,11 @@ PER_COST = Objective()
 """A criterion with another objective has no back end from which runs can be removed."""
 RULE_WORK = 3000
 """The microseconds that are charged for a call of the user's functions."""
+OTHER_SETTINGS = 3
+"""How many other settings of its shared inputs a whole plot is tried at, in one pass."""
+
+Choose = Callable[["Draft", np.ndarray, np.ndarray], int | None]
+"""Gives the place of a draft's next run, from the free places and their costs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,16 +79,29 @@ class Draft:
         utility = PER_COST.weighed(*self.pool.gains, costs, costs[free].max())
         return int(np.argmax(np.where(free, utility, -np.inf)))
 
-    def filled(self, choose: Callable[[np.ndarray], int] | None = None) -> "Draft":
-        """Add the best runs, or those chosen, until the batch is full or nothing is allowed."""
+    def filled(self) -> "Draft":
+        """Add the best runs, until the batch is full or nothing is allowed."""
+        # Looking for dead ends is slow, and matters only if there is one. A noisy pool may stop
+        # before it shows.
+        hasty = self if self.is_noisy else self._filled(Draft._best_free)
+        if hasty.is_full or not (self.is_noisy or self.menu.has_dead_ends):
+            return hasty
+        careful = self._filled(Draft._best_with_way_on)
+        return careful if careful.is_full else max(careful, hasty, key=lambda x: len(x.picks))
+
+    def _best_free(self, free: np.ndarray, costs: np.ndarray) -> int:
+        return self._best(costs, free)
+
+    def _best_with_way_on(self, free: np.ndarray, costs: np.ndarray) -> int | None:
+        return self.menu.choose(self.picks, free, partial(self._best, costs))
+
+    def _filled(self, choose: Choose, among: np.ndarray | bool = True) -> "Draft":
+        """Add runs from some of the candidates, until the batch is full or none is allowed."""
         draft = self
         while not draft.is_full:
             free, costs = self.menu.offer(draft.picks)
-            if choose is None:
-                place = self.menu.choose(draft.picks, free, partial(draft._best, costs))
-            else:  # a dead end costs less than looking ahead
-                place = choose(free) if free.any() else None
-            if place is None:
+            free &= among
+            if not free.any() or (place := choose(draft, free, costs)) is None:
                 break
             draft = draft._with(self.menu.pick(place, costs[place]))
         return draft
@@ -104,7 +124,7 @@ class Draft:
         )
         drafts = [self._offered(sorted(wanted, key=key.__getitem__)).filled() for key in sweeps]
         if not any(draft.is_full for draft in [greedy, *drafts]):
-            drafts = [self.filled(partial(_lowest, key)) for key in sweeps]
+            drafts = [self._filled(partial(_lowest, key)) for key in sweeps]
         full = sorted((draft for draft in drafts if draft.is_full), key=lambda x: -x.value)
         finalists = [draft.improved() for draft in [greedy, *full[:1]] if draft.is_full]
         return max(finalists, key=lambda draft: draft.value, default=greedy)
@@ -131,7 +151,48 @@ class Draft:
             return rest._with(self.menu.pick(new, costs[new]))
         return self
 
+    def _plots(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the candidates (A,) in each whole plot that has runs, and all their settings."""
+        for plots, settings in self.menu.tally.plots if self.menu.tally else ():
+            for plot in np.unique(plots[[pick.index for pick in self.picks]]):
+                yield plots[self.menu.rows] == plot, settings[self.menu.rows]
+
+    def _emptied(self, among: np.ndarray) -> "Draft":
+        """Remove the runs at some candidates, but none that was left to chance."""
+        inside = [x for x in self.picks if among[self.menu.place(x)] and not x.explored]
+        return reduce(Draft._without, inside, self)
+
+    def _reset(self, plot: np.ndarray, settings: np.ndarray) -> "Draft":
+        """Fill a whole plot anew at other settings, and return the best draft."""
+        rest = self._emptied(plot)
+        free, costs = self.menu.offer(rest.picks)
+        held = [settings[place] for place in map(self.menu.place, self.picks) if plot[place]]
+        free &= plot & ~np.isin(settings, held)
+        drafts = [self]
+        while free.any() and len(drafts) <= OTHER_SETTINGS:
+            setting = settings == settings[rest._best(costs, free)]
+            free &= ~setting
+            draft = rest._filled(Draft._best_free, plot & setting)
+            # Greedy runs would compare badly with the present ones, which have had their swaps.
+            drafts.append(reduce(Draft._swapped, draft.picks[len(rest.picks) :], draft))
+        full = [draft for draft in drafts if len(draft.picks) == len(self.picks)]
+        best = max(full, key=lambda draft: draft.value)
+        return best if best.value > (1 + 1e-6) * self.value else self
+
     def improved(self, passes: int = MAX_PASSES) -> "Draft":
+        """Swap runs and reset whole plots, until that gains next to nothing."""
+        draft = self._exchanged(passes)
+        for _ in range(min(passes, 1) if self.is_noisy else passes):
+            before = draft
+            for plot, settings in before._plots():
+                draft = draft._reset(plot, settings)
+            draft = before._or_better(draft)
+            if draft is before:
+                break
+            draft = draft._exchanged(passes)
+        return draft
+
+    def _exchanged(self, passes: int = MAX_PASSES) -> "Draft":
         """Swap each run for the best in its place, until a pass gains next to nothing."""
         draft, settled = self, set[int]()
         if self.is_noisy:
@@ -144,6 +205,10 @@ class Draft:
                     settled = settled | {pick.index} if draft is old else set()
             if not draft.value > (1 + WORTHWHILE / 10) * before.value:
                 break
+        return self._or_better(draft)
+
+    def _or_better(self, draft: "Draft") -> "Draft":
+        """Return an improved draft, if it is still so in an order that the user's rules allow."""
         if draft is self or not self.menu.rules.see_picks:
             return draft
         if (ordered := self.menu.in_order(draft.picks)) is None:
@@ -158,18 +223,26 @@ class Draft:
         if self.is_noisy or np.ptp([*costs[free], *(pick.cost for pick in self.picks)]) > 0:
             return self
         for _ in range(int(work / (step * (4 * rules.size + 8)))):
-            draft, movable = best, [pick for pick in best.picks if not pick.explored]
-            count = len(movable) if rng.random() < 0.25 else rng.integers(2, 5)
-            for place in rng.permutation(len(movable))[:count]:
-                draft = draft._without(movable[place])
-            draft, fruitless = draft.filled(partial(any_of, rng)), fruitless + 1
+            draft = best._shaken(rng)._filled(lambda _, free, costs: any_of(rng, free))
+            fruitless += 1
             if draft.is_full and (not rules.see_picks or self.menu.in_order(draft.picks)):
-                draft = draft.improved()
+                draft = draft._exchanged()
                 if draft.value > (1 + 1e-6) * best.value:
                     best, fruitless = draft, 0
             if fruitless == MAX_FRUITLESS:
                 break
-        return best
+        return best.improved() if rules.plots else best
+
+    def _shaken(self, rng: np.random.Generator) -> "Draft":
+        """Remove some runs at random: all, a few, or those of one or two whole plots."""
+        movable = [pick for pick in self.picks if not pick.explored]
+        if rng.random() < 0.25:
+            return reduce(Draft._without, movable, self)
+        plots = [plot for plot, _ in self._plots()]
+        if plots and rng.random() < 0.5:
+            return reduce(Draft._emptied, rng.permutation(plots)[: rng.integers(1, 3)], self)
+        places = rng.permutation(len(movable))[: rng.integers(2, 5)]
+        return reduce(Draft._without, [movable[place] for place in places], self)
 
     def concentrated(self) -> "Draft":
         """Try fewer groups with more runs in each, if such runs are worth more than they seem."""
@@ -201,7 +274,7 @@ class Draft:
         return best
 
 
-def _lowest(key: np.ndarray, free: np.ndarray) -> int:
+def _lowest(key: np.ndarray, draft: Draft, free: np.ndarray, costs: np.ndarray) -> int:
     return int(np.argmin(np.where(free, key, np.inf)))
 
 

@@ -18,7 +18,7 @@ class Mixer:
     def __init__(self, space: Space, leader: Picks, others: Sequence[Picks]) -> None:
         rules, self.rng = space.rules, space.rng
         shared = {name: leader[0].action[name] for name in rules.shared}
-        spread = space.spread_over(shared)
+        spread = space.spread_over(leader)
         table, self.designs = spread, []
         for picks in [leader, *others]:
             table, picks = located(table, picks)

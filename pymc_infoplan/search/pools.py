@@ -15,13 +15,16 @@ import pandas as pd
 from pymc_infoplan.core.progress import Advance
 from pymc_infoplan.core.runs import action_at, take
 from pymc_infoplan.errors import NoActionLeft
-from pymc_infoplan.search.exchange import Draft, any_of
+from pymc_infoplan.search.exchange import OTHER_SETTINGS, Draft, any_of
 from pymc_infoplan.space.box import Ranges
 from pymc_infoplan.space.quotas import levels_of
 from pymc_infoplan.space.rules import Menu, Pick, Picks, Rules, dead_end
+from pymc_infoplan.space.tally import in_plots
 from pymc_infoplan.valuation.valuer import ExchangeValuer
 
 BOX_POOL = 256
+PLOT_SETTINGS = 4
+"""At how many settings of its shared inputs an empty whole plot has points in a pool."""
 SCREENED = 16
 """For each place in a pool, this many candidates of a long table are looked at in one round."""
 MAX_ROUNDS, NOISY_ROUNDS = 60, 1
@@ -180,7 +183,27 @@ class BoxDraft:
             [menu.pick(i, x.cost, x.explored) for i, x in zip(codes, picks, strict=False)],
         )
 
+    def _for_plots(self, picks: Picks, points: np.ndarray) -> np.ndarray:
+        """Return points at their plots' settings, and copies of the picks at other settings."""
+        box, own = self.box, self.unit[[pick.index for pick in picks]]
+
+        def aligned(held: np.ndarray, unit: np.ndarray, settings: int) -> np.ndarray:
+            unit = np.concatenate([held, unit])
+            for plots in self.rules.plots:
+                sources = in_plots(box.at(unit), len(held), plots, settings)
+                unit = np.where(box.axes_of(plots.names), unit[sources], unit)
+            return unit[len(held) :]
+
+        found = [aligned(own, self.rng.permutation(points), PLOT_SETTINGS)]
+        shared = box.axes_of([name for plots in self.rules.plots for name in plots.names])
+        for _ in range(OTHER_SETTINGS if picks else 0):
+            steps = 10 ** self.rng.uniform(-2, 0.3, (len(own), 1)) * self.rng.normal(size=own.shape)
+            found.append(aligned(own[:0], own + shared * steps, 1))
+        return np.concatenate(found)
+
     def _pooled(self, picks: Picks, more: np.ndarray) -> Draft:
+        if self.rules.plots:
+            more = self._for_plots(picks, more)
         self.unit, menu, picks = self._menu(self.box, picks, more)
         # The model need not hold where the rule allows no run.
         rows = menu.offer(())[0] | menu.offer(picks)[0] | menu.offer(picks[::2])[0]

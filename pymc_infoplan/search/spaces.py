@@ -2,27 +2,27 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from scipy.stats import qmc
 
-from pymc_infoplan.core.runs import Columns, take
+from pymc_infoplan.core.runs import Columns, stack, take
 from pymc_infoplan.core.values.rows import ROW
 from pymc_infoplan.criteria.objective import Objective
 from pymc_infoplan.errors import ModelError, NoActionLeft
 from pymc_infoplan.search.choice import Choice
 from pymc_infoplan.search.exchange import any_of
-from pymc_infoplan.search.pools import BOX_POOL, DesignSearch
+from pymc_infoplan.search.pools import BOX_POOL, PLOT_SETTINGS, DesignSearch
 from pymc_infoplan.search.racing import RACE_FROM, Race
 from pymc_infoplan.search.ranges import BoxSearch
 from pymc_infoplan.space.box import Box, Ranges
-from pymc_infoplan.space.rules import Menu, Pick, Picks, Rules, dead_end
+from pymc_infoplan.space.rules import Menu, Pick, Picks, Rules, dead_end, located
 from pymc_infoplan.space.tables import Table
+from pymc_infoplan.space.tally import in_plots
 from pymc_infoplan.valuation.valuer import Valuer
 
 MAX_SETTINGS = 12
@@ -79,8 +79,8 @@ class Space(ABC):
         """Return the best batch that exchanges find."""
 
     @abstractmethod
-    def spread_over(self, shared: Mapping[str, Any]) -> Table:
-        """Return the candidates, or many of them, which may have these values of shared inputs."""
+    def spread_over(self, picks: Picks) -> Table:
+        """Return the candidates, or many of them, that fit the shared inputs of these picks."""
 
     def coarse(self) -> "Space":
         """Return a space that is quicker to search, for a first step that a beam will refine."""
@@ -152,7 +152,7 @@ class TableSpace(Space):
     def exchanged(self, search: DesignSearch) -> Picks:
         return search.in_table(self.parts).concentrated().picks
 
-    def spread_over(self, shared: Mapping[str, Any]) -> Table:
+    def spread_over(self, picks: Picks) -> Table:
         return self.menu.table
 
 
@@ -182,6 +182,10 @@ class BoxSpace(Space):
         return unit[:0]
 
     def best(self, valuer: Valuer, objective: Objective, picks: Picks) -> tuple[Choice, Pick]:
+        if self.rules.plots:  # a climb would leave the setting of a plot
+            table, picks = located(self.spread_over(picks), picks)
+            menu = Menu(table, self.rules)
+            return TableSpace(menu, [menu], self.rng).best(valuer, objective, picks)
         explore = self._explores()
         search = BoxSearch(valuer, objective, self.rules.region(self.box, picks), self.rng)
         shown = valuer.question.belief.settings.progressbar and self.rules.size == 1
@@ -208,9 +212,16 @@ class BoxSpace(Space):
     def exchanged(self, search: DesignSearch) -> Picks:
         return search.in_box(self.box, self._landmarks).concentrated().picks
 
-    def spread_over(self, shared: Mapping[str, Any]) -> Table:
+    def spread_over(self, picks: Picks) -> Table:
+        shared = {name: pick.action[name] for pick in picks[:1] for name in self.rules.shared}
         region = self.rules.region(self.box.fixed(shared), ())
-        return region.table(region.sample(max(BOX_POOL, 8 * self.rules.size), self.rng))
+        table = region.table(region.sample(max(BOX_POOL, 8 * self.rules.size), self.rng))
+        columns, held = dict(table.columns), [stack([pick.action]) for pick in picks]
+        for plots in self.rules.plots:
+            both = {x: np.concatenate([*(y[x] for y in held), columns[x]]) for x in columns}
+            sources = in_plots(both, len(picks), plots, 2 * PLOT_SETTINGS)[len(picks) :]
+            columns |= {name: both[name][sources] for name in plots.names}
+        return replace(table, columns=columns)
 
     def coarse(self) -> Space:
         if self.box.dimensions > 2:

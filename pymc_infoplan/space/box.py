@@ -116,6 +116,13 @@ class Ranges:
             row[self.axes[name]] = blend.widths / np.linalg.norm(blend.widths)
         return rows
 
+    def axes_of(self, names: Sequence[str]) -> np.ndarray:
+        """Return which axes of the cube belong to these inputs."""
+        found = np.r_[np.zeros(self.continuous), [x in names for x in self.choices]].astype(bool)
+        for name in self.axes.keys() & set(names):
+            found[self.axes[name]] = True
+        return found
+
     def nearest(self, points: np.ndarray) -> np.ndarray:
         """Return the nearest points (A, dimensions) of the cube whose blends have their totals."""
         unit = np.clip(points, 0, 1)

@@ -1,21 +1,19 @@
-"""Quotas: the most runs of a batch that may share a value of some inputs.
-
-One quota can be met by picking freely among the levels that have room. With several, an early pick
-can make the rest impossible, so an integer program checks that a batch can still be finished.
-"""
+"""The arguments `per` and `shared`: how many runs a value may have, and which runs share one."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import optimize, sparse
 
 from pymc_infoplan.core.runs import Columns, length, plain
-from pymc_infoplan.errors import OptionError, listed, whole_number
+from pymc_infoplan.errors import OptionError, listed, name_list, whole_number
 
 MAX_QUOTA = 10**9
+
+Limits = tuple[int, int]
+"""The least and the most runs."""
 
 
 def levels_of(actions: Columns, names: Sequence[str]) -> np.ndarray:
@@ -46,40 +44,68 @@ def check_inputs(option: str, names: Sequence[Any], inputs: Sequence[str]) -> No
 
 @dataclass(frozen=True)
 class Quota:
-    """`limit` is one number, or a number for each of some levels."""
+    """The number of runs for each level, which is a value of some inputs."""
 
     names: tuple[str, ...]
-    limit: int | Mapping[Any, int]
+    own: Mapping[Any, Limits]
+    """For some levels. After `over`, they include all that must have runs."""
+    default: Limits | None
+    """For the other levels, if they have any limits."""
 
     def __str__(self) -> str:
-        if isinstance(self.limit, int):
-            return f"at most {self.limit} for each {' and '.join(self.names)}"
-        return f"the limits for each {' and '.join(self.names)}"
+        each = f"for each {' and '.join(self.names)}"
+        if self.default is None:
+            return f"the limits {each}"
+        least, most = self.default
+        if most == MAX_QUOTA:
+            return f"at least {least} {each}"
+        return f"{least} to {most} {each}" if least else f"at most {most} {each}"
+
+    @property
+    def required(self) -> int:
+        """How many runs the least numbers add up to."""
+        return sum(least for least, _ in self.own.values())
 
     def _level(self, actions: Columns, row: int) -> Any:
         values = (plain(actions[name][row]) for name in self.names)
         level = tuple(tuple(x.flat) if isinstance(x, np.ndarray) else x for x in values)
-        return level if len(level) > 1 else level[0]
+        return _as_typed(level if len(level) > 1 else level[0])
 
-    def levels(self, actions: Columns) -> tuple[np.ndarray, dict[Any, int]]:
-        """Return each action's level, and in that order the levels with their limits."""
-        codes, limit = levels_of(actions, self.names), self.limit
-        levels = (self._level(actions, row) for row in np.unique(codes, return_index=True)[1])
-        if isinstance(limit, int):
-            return codes, dict.fromkeys(levels, limit)
-        typed = {_as_typed(level): most for level, most in limit.items()}
-        return codes, {x: typed.get(_as_typed(x), MAX_QUOTA) for x in levels}
+    def levels(self, actions: Columns) -> tuple[np.ndarray, list[Any]]:
+        """Return each action's place among the levels, and the levels."""
+        codes = levels_of(actions, self.names)
+        return codes, [self._level(actions, row) for row in np.unique(codes, return_index=True)[1]]
 
-    def check_levels(self, actions: Columns) -> None:
-        """Raise if a limit is for a level that no candidate has."""
-        if not isinstance(self.limit, int):
-            known = self.levels(actions)[1]
-            typed = set(map(_as_typed, known))
-            if unknown := [level for level in self.limit if _as_typed(level) not in typed]:
-                raise OptionError(
-                    f"per has a limit for {listed(unknown)}, but the candidates' values of "
-                    f"{listed(self.names)} are {listed(known)}."
-                )
+    def limits(self, level: Any) -> Limits:
+        return self.own.get(level, self.default or (0, MAX_QUOTA))
+
+    def over(self, candidates: Columns) -> "Quota":
+        """Return the quota for all the candidates, or raise if it names a level that none has."""
+        if self.default is not None and not self.default[0]:
+            return self
+        known = dict.fromkeys(self.levels(candidates)[1])
+        if unknown := [level for level in self.own if level not in known]:
+            raise OptionError(
+                f"per has a limit for {listed(unknown)}, but the candidates' values of "
+                f"{listed(self.names)} are {listed(known)}."
+            )
+        return replace(self, own={level: self.limits(level) for level in known})
+
+    def ceilings(self) -> "Quota":
+        """Return the quota without its least numbers, for a part of a batch."""
+        own = {level: (0, most) for level, (_, most) in self.own.items()}
+        return Quota(self.names, own, self.default and (0, self.default[1]))
+
+
+@dataclass(frozen=True)
+class WholePlots:
+    """Runs that agree in the inputs `within` must agree in the inputs `names` too."""
+
+    names: tuple[str, ...]
+    within: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"each {' and '.join(self.within)} has one {' and '.join(self.names)}"
 
 
 def read_quotas(per: Any, inputs: Sequence[str]) -> tuple[Quota, ...]:
@@ -91,53 +117,37 @@ def read_quotas(per: Any, inputs: Sequence[str]) -> tuple[Quota, ...]:
         names = given if isinstance(given, tuple) and given else (given,)
         check_inputs("per", names, inputs)
         if isinstance(limit, Mapping | pd.Series):
-            limit = {
-                x: whole_number(f"per[{given!r}][{x!r}]", n, 0, MAX_QUOTA) for x, n in limit.items()
-            }
+            own = {_as_typed(x): _limits(f"per[{given!r}][{x!r}]", n, 0) for x, n in limit.items()}
+            quotas.append(Quota(names, own, None))
         else:
-            limit = whole_number(f"per[{given!r}]", limit, 1, MAX_QUOTA)
-        quotas.append(Quota(names, limit))
+            quotas.append(Quota(names, {}, _limits(f"per[{given!r}]", limit, 1)))
     return tuple(quotas)
 
 
-class Tally:
-    """The quotas over one table of candidates. Picks are positions in it."""
+def _limits(name: str, given: Any, lowest: int) -> Limits:
+    if not isinstance(given, tuple | list):
+        return 0, whole_number(name, given, lowest, MAX_QUOTA)
+    if len(given) != 2:
+        raise OptionError(f"{name} must be a number, or a pair (least, most); got {given!r}.")
+    least, most = given
+    least = whole_number(f"The least of {name}", 0 if least is None else least, 0, MAX_QUOTA)
+    most = MAX_QUOTA if most is None else most
+    return least, whole_number(f"The most of {name}", most, max(least, lowest), MAX_QUOTA)
 
-    def __init__(self, quotas: Sequence[Quota], actions: Columns) -> None:
-        found = [quota.levels(actions) for quota in quotas]
-        self.codes = [codes for codes, _ in found]
-        self.limits = [np.array(list(limits.values())) for _, limits in found]
-        self.cells = levels_of(actions, [name for quota in quotas for name in quota.names])
-        """Candidates of one cell have the same level in every quota."""
 
-    def room(self, picks: Sequence[int]) -> list[np.ndarray]:
-        """Return, for each quota, how many more runs each level may have."""
-        pairs = zip(self.codes, self.limits, strict=True)
-        return [
-            most - np.bincount(codes[list(picks)], minlength=len(most)) for codes, most in pairs
-        ]
-
-    def open(self, picks: Sequence[int], rows: np.ndarray) -> np.ndarray:
-        """Return which of some candidates are within every quota."""
-        pairs = zip(self.codes, self.room(picks), strict=True)
-        return np.all([room[codes[rows]] > 0 for codes, room in pairs], axis=0) & (rows >= 0)
-
-    def capacity(self, picks: Sequence[int], rows: np.ndarray, each: int) -> int:
-        """Return the most runs that can be added from some candidates, `each` from one."""
-        if not (self.codes and len(rows)):
-            return len(rows) * each
-        _, first, counts = np.unique(self.cells[rows], return_index=True, return_counts=True)
-        supply, room = counts * each, self.room(picks)
-        levels = [codes[rows[first]] for codes in self.codes]
-        if len(levels) == 1:
-            return int(np.minimum(supply, room[0][levels[0]]).sum())
-        ones, cells = np.ones(len(first)), np.arange(len(first))
-        limits = [
-            optimize.LinearConstraint(
-                sparse.coo_array((ones, (x, cells)), (len(most), len(ones))), 0, most
-            )
-            for x, most in zip(levels, room, strict=True)
-        ]
-        bounds = optimize.Bounds(0, supply)
-        best = optimize.milp(-ones, integrality=ones.astype(int), bounds=bounds, constraints=limits)
-        return round(-(best.fun or 0))
+def read_shared(shared: Any, inputs: Sequence[str]) -> tuple[tuple[str, ...], list[WholePlots]]:
+    """Check the argument `shared`. Return the inputs that the whole batch shares, and the rest."""
+    if shared is None or (isinstance(shared, list | tuple) and not shared):
+        return (), []
+    if not isinstance(shared, Mapping):
+        names = tuple(dict.fromkeys(name_list("shared", shared)))
+        check_inputs("shared", names, inputs)
+        return names, []
+    by_block: dict[tuple[str, ...], list[str]] = {}
+    for name, given in shared.items():
+        within = tuple(name_list(f"shared[{name!r}]", given))
+        check_inputs("shared", [name, *within], inputs)
+        if name in within:
+            raise OptionError(f"shared says that {name!r} is shared within itself. Name a block.")
+        by_block.setdefault(within, []).append(name)
+    return (), [WholePlots(tuple(names), within) for within, names in by_block.items()]

@@ -14,9 +14,17 @@ from pymc_infoplan.core.runs import Columns, Runs, action_at, matches, stack, ta
 from pymc_infoplan.errors import NoActionLeft, OptionError, listed, name_list
 from pymc_infoplan.space.box import Box, Ranges
 from pymc_infoplan.space.constraints import CandidateUsage, Constraints
-from pymc_infoplan.space.quotas import Quota, Tally, check_inputs, levels_of, read_quotas
+from pymc_infoplan.space.quotas import (
+    Quota,
+    WholePlots,
+    check_inputs,
+    levels_of,
+    read_quotas,
+    read_shared,
+)
 from pymc_infoplan.space.region import Region
 from pymc_infoplan.space.tables import Table, check_count, read_table
+from pymc_infoplan.space.tally import Tally
 
 MAX_SETTINGS = 16
 """How many values of the shared inputs a Box is tried at, to begin with."""
@@ -50,41 +58,39 @@ class Rules:
     check: Callable[[Columns], Columns]
     quotas: tuple[Quota, ...] = ()
     shared: tuple[str, ...] = ()
+    """The inputs that have one value in the whole batch."""
+    plots: tuple[WholePlots, ...] = ()
 
     def within(self, candidates: Table | Box, per: Any, shared: Any) -> "Rules":
         """Return these rules with the arguments `per` and `shared`, if they fit the candidates."""
         box = Ranges.of(candidates) if isinstance(candidates, Box) else None
-        inputs = (
-            list(candidates.columns)
-            if isinstance(candidates, Table)
-            else Ranges.of(candidates).names
-        )
-        empty = shared is None or (isinstance(shared, list | tuple) and not shared)
-        names = () if empty else tuple(dict.fromkeys(name_list("shared", shared)))
-        check_inputs("shared", names, inputs)
-        rules = replace(self, quotas=read_quotas(per, inputs), shared=names)
+        inputs = _inputs_of(candidates)
+        names, plots = read_shared(shared, inputs)
+        quotas = read_quotas(per, inputs)
         if box is not None:
             self.first.check(candidates)
-        if rules.quotas:
-            table = (
-                candidates if isinstance(candidates, Table) else rules._cells(Ranges.of(candidates))
-            )
-            for quota in rules.quotas:
-                quota.check_levels(table.columns)
-            if box is not None:
-                anywhere = replace(rules, constraints=lambda picks: Constraints(), used=())
-                anywhere = replace(anywhere, shared=tuple(x for x in names if x in box.choices))
-                Menu(table, anywhere).settings()
+            _check_listed("per counts the runs at each value", box, [x.names for x in quotas])
+            _check_listed("shared needs a list of blocks", box, [x.within for x in plots])
+        rules = replace(self, quotas=quotas, shared=names, plots=tuple(plots) * (self.size > 1))
+        if not quotas:
+            return rules
+        table = candidates if isinstance(candidates, Table) else rules._cells(Ranges.of(candidates))
+        rules = replace(rules, quotas=tuple(quota.over(table.columns) for quota in quotas))
+        for quota in rules.quotas:
+            if quota.required > self.size:
+                raise NoActionLeft(
+                    f"per asks for {quota}, which takes {quota.required} runs: too many for a "
+                    f"batch of {self.size}."
+                )
+        if box is not None:
+            anywhere = replace(rules, constraints=lambda picks: Constraints(), used=(), plots=())
+            anywhere = replace(anywhere, shared=tuple(x for x in names if x in box.choices))
+            Menu(table, anywhere).settings()
         return rules
 
     def _cells(self, box: Ranges) -> Table:
         """Return an action for each combination of the choices that have quotas."""
         names = list(dict.fromkeys(name for quota in self.quotas for name in quota.names))
-        if ranges := [name for name in names if name not in box.choices]:
-            raise OptionError(
-                f"per counts the runs at each value, but {listed(ranges)} is a continuous range of "
-                "the Box. Give it as a list of values."
-            )
         sizes = [len(box.choices[name]) for name in names]
         check_count(math.prod(sizes))
         columns = box.at(np.full((math.prod(sizes), box.dimensions), 0.5))
@@ -101,8 +107,21 @@ class Rules:
         """Whether the costs or the allowed actions may change from pick to pick."""
         return callable(self.first.cost) or callable(self.first.allowed)
 
+    def tally(self, actions: Columns) -> Tally | None:
+        """Return the quotas and the whole plots over a table, if there are any."""
+        if self.quotas or self.plots:
+            return Tally(self.size, self.quotas, self.plots, actions)
+        return None
+
+    def check_met(self, picks: Picks) -> None:
+        """Raise if a batch falls short of a quota, as after a random pick that left no way."""
+        tally = self.tally(stack([pick.action for pick in picks]))
+        places = np.arange(len(picks))
+        if tally and not all(tally.open(range(i), places[i : i + 1]) for i in places):
+            raise dead_end(self, len(picks) - 1)
+
     def region(self, box: Ranges, picks: Picks) -> Region:
-        """Return the part of a Box that is open to the next pick."""
+        """Return the part of a Box that is open to the next pick, whatever its plot's setting."""
         constraints = self.constraints(picks) if picks and self.see_picks else self.first
         actions = [pick.action for pick in picks]
 
@@ -111,7 +130,7 @@ class Rules:
             earlier = stack(actions) if actions else take(table.columns, slice(0))
             both = {x: np.concatenate([earlier[x], table.columns[x]]) for x in table.columns}
             rows = len(actions) + np.arange(len(frame))
-            return constraints.mask(table) & Tally(self.quotas, both).open(
+            return constraints.mask(table) & Tally(self.size, self.quotas, (), both).open(
                 range(len(actions)), rows
             )
 
@@ -129,6 +148,29 @@ class Rules:
         return [action_at({name: sample[name] for name in self.shared}, i) for i in rows[:most]]
 
 
+def _inputs_of(candidates: Table | Box) -> list[str]:
+    return (
+        list(candidates.columns) if isinstance(candidates, Table) else Ranges.of(candidates).names
+    )
+
+
+def read_blocks(blocks: Any, candidates: Table | Box) -> list[str]:
+    """Check the argument `blocks`."""
+    if blocks is None or (isinstance(blocks, list | tuple) and not blocks):
+        return []
+    names = list(name_list("blocks", blocks))
+    check_inputs("blocks", names, _inputs_of(candidates))
+    return names
+
+
+def _check_listed(reason: str, box: Ranges, inputs: Sequence[Sequence[str]]) -> None:
+    if ranges := [name for names in inputs for name in names if name not in box.choices]:
+        raise OptionError(
+            f"{reason}, but {listed(ranges)} is a continuous range of the Box. Give it as a list "
+            "of values."
+        )
+
+
 class Menu:
     """A table under a batch's rules. It offers the candidates at the sorted positions `rows`.
 
@@ -142,7 +184,7 @@ class Menu:
         self._first = self._terms(first)
         self.possible = self.left if callable(first.allowed) else self._first[0]
         """The candidates that some pick of the batch may be allowed."""
-        self.tally = Tally(rules.quotas, table.columns) if rules.quotas else None
+        self.tally = rules.tally(table.columns)
 
     def _terms(self, constraints: Constraints) -> tuple[np.ndarray, np.ndarray]:
         free = constraints.mask(self.table) & self.left
@@ -208,11 +250,15 @@ class Menu:
         return free if self.tally is None else free & self.tally.open(taken, self.rows), costs
 
     def capacity(self, picks: Picks = ()) -> int:
-        """Return how many more runs the quotas and the unused candidates leave room for."""
+        """Return for how many more runs there is room; -1 if the least numbers are out of reach."""
         taken, rows = [pick.index for pick in picks], self.rows[self.possible[self.rows]]
         each = self.rules.size if self.rules.first.repeat else 1
         rows = rows if self.rules.first.repeat else np.setdiff1d(rows, taken)
         return len(rows) * each if self.tally is None else self.tally.capacity(taken, rows, each)
+
+    @property
+    def has_dead_ends(self) -> bool:
+        return self.tally is not None and self.tally.has_dead_ends
 
     def choose(
         self, picks: Picks, free: np.ndarray, best: Callable[[np.ndarray], int]
@@ -220,10 +266,11 @@ class Menu:
         """Return `best` of the `free` places, but none after which the batch cannot be finished."""
         while free.any():
             place, rest = best(free), self.rules.size - len(picks) - 1
-            if self.tally is None or len(self.rules.quotas) < 2 or not rest:
+            if not (self.has_dead_ends and rest):
                 return place
             if self.capacity([*picks, self.pick(place, 1)]) >= rest:
                 return place
+            assert self.tally is not None
             free = free & (self.tally.cells[self.rows] != self.tally.cells[self.rows[place]])
         return None
 
@@ -257,10 +304,9 @@ class Menu:
             )
             causes += [f"per allows {' and '.join(map(str, rules.quotas))}"] * bool(rules.quotas)
             causes += [f"all runs share one {listed(rules.shared)}"] * bool(rules.shared)
-            raise NoActionLeft(
-                f"{', and '.join(causes)}, which leaves {max(rooms)}: too few for a batch of "
-                f"{rules.size}."
-            )
+            causes += map(str, rules.plots)
+            result = f"leaves {max(rooms)}: too few for" if max(rooms) >= 0 else "cannot be met by"
+            raise NoActionLeft(f"{', and '.join(causes)}, which {result} a batch of {rules.size}.")
         return [menu for menu, room in zip(menus, rooms, strict=True) if room >= rules.size]
 
     def _state(self) -> str:
@@ -279,10 +325,12 @@ def dead_end(rules: Rules, picks: int) -> NoActionLeft:
             f"Only {picks} more runs were found that are allowed and whose {ordering.name!r} "
             f"rises: too few for a batch of {rules.size}."
         )
+    advice = "Loosen per or shared."
+    if rules.see_picks or not (rules.quotas or rules.plots):
+        advice = "The function `allowed` finds the earlier picks in planner.pending."
     return NoActionLeft(
         f"After {picks} picks no candidate is allowed and left, and no other way was found to "
-        f"fill a batch of {rules.size}. The function `allowed` finds the earlier picks in "
-        "planner.pending."
+        f"fill a batch of {rules.size}. {advice}"
     )
 
 

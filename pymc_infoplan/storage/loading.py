@@ -102,6 +102,7 @@ def _identified(state: State, record: Record) -> State:
     """Formats 1 and 2 have no identity, so such a study keeps the new one that it was given."""
     if "identity" not in record:
         return replace(state, upgraded_at=state.seed_stage)
+    state = replace(state, given_seed=record.get("random_seed"))
     return replace(state, identity=record["identity"], upgraded_at=record["upgraded_at"])
 
 

@@ -40,6 +40,7 @@ def encoded(study: Study, autosave: bool, whole: bool) -> bytes:
         "functions": _functions(study.spec),
         "candidates": values.encode_candidates(study.spec.candidates, arrays),
         "seed": state.seed,
+        "random_seed": state.given_seed,
         "identity": state.identity,
         "upgraded_at": state.upgraded_at,
         "tuning": list(belief.problem.tuning),

@@ -208,6 +208,7 @@ class Specification:
         own = {
             Feature.DISCREPANCY: self.discrepancy is not None,
             Feature.ACTIONS_FUNCTION: self.function is not None,
+            Feature.ORDERED: self.ordered is not None,
             Feature.CARRY: self.carries,
             Feature.CARRY_BY_FUNCTION: any(callable(x.next) for x in self.carries.values()),
         }

@@ -42,6 +42,7 @@ class Purpose(IntEnum):
     CHECK = 5
     LEVELS = 6
     FIT = 7
+    ORDER = 8
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,11 @@ def seed_from(random_seed: RandomSeed) -> int:
         ) from error
 
 
+def stated_seed(random_seed: RandomSeed) -> RandomSeed:
+    """Return a seed as it is, or for None a fresh number that a report can state."""
+    return int(np.random.default_rng().integers(2**53)) if random_seed is None else random_seed
+
+
 def stream(seed: int, updates: int, purpose: Purpose) -> np.random.Generator:
     """Return the random numbers for one purpose at one point of a study."""
     return np.random.default_rng([seed, updates, int(purpose)])
@@ -117,6 +123,8 @@ class State:
     """Sets this study's run ids apart from those of all others, whatever their seeds."""
     upgraded_at: str | None = None
     """The `seed_stage` at which the study was read from a file that had no identity."""
+    given_seed: int | None = None
+    """The `random_seed` that gives this study again, if it is known and a whole number."""
     _updater: Updater | None = None
 
     @classmethod
@@ -164,6 +172,10 @@ class State:
 
     def rng(self, purpose: Purpose) -> np.random.Generator:
         return stream(self.seed, self.updates, purpose)
+
+    def order_rng(self) -> np.random.Generator:
+        """Return the stream for a batch's run order. Each further batch has another."""
+        return np.random.default_rng([self.seed, self.updates, int(Purpose.ORDER), len(self.known)])
 
     @property
     def design_seed(self) -> int:

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_infoplan.core.combinations import Feature, present, refuse_clashes
+from pymc_infoplan.core.combinations import Feature, Features, present, refuse_clashes
 from pymc_infoplan.core.runs import Columns, Run, Runs, action_at, history_table, stack, take
 from pymc_infoplan.core.values.categories import LABELS_OF_CODES
 from pymc_infoplan.core.values.rows import Rows, check_single_use
@@ -31,11 +31,12 @@ from pymc_infoplan.search.ahead.branches import Outlook
 from pymc_infoplan.search.batches import choose
 from pymc_infoplan.search.defined import Defined, where_defined
 from pymc_infoplan.search.design import Design
+from pymc_infoplan.search.run_order import RunOrder, run_order
 from pymc_infoplan.search.spaces import Space
 from pymc_infoplan.space.box import Box, Ranges, carries_of
 from pymc_infoplan.space.constraints import Constraints
 from pymc_infoplan.space.failures import Failures
-from pymc_infoplan.space.rules import Picks, Rules
+from pymc_infoplan.space.rules import Picks, Rules, read_blocks
 from pymc_infoplan.space.tables import Table
 from pymc_infoplan.study import course, options
 from pymc_infoplan.study.changes import retracing
@@ -63,6 +64,8 @@ class Order:
     method: Any
     horizon: Any
     carried: Any
+    blocks: Any
+    shuffle: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,10 +108,13 @@ class Study:
             return own.columns
         return self.problem.schema.check_actions(options.example_of(own))
 
+    @property
+    def features(self) -> Features:
+        return self.spec.features | self.problem.features | self.belief.settings.estimator.features
+
     def refuse(self, *features: Feature) -> None:
         """Raise if some of the study's features and these cannot be used together."""
-        own = self.spec.features | self.problem.features | self.belief.settings.estimator.features
-        refuse_clashes(own.union(features))
+        refuse_clashes(self.features.union(features))
 
     def with_state(self, **changes: Any) -> "Study":
         """Return the study with these fields of its state replaced."""
@@ -232,9 +238,11 @@ class Study:
             rules.first.refuse_arrays([name for name in given if given[name] is None])
         rules = rules.within(candidates, order.per, order.shared)
         horizon, earlier = self._horizon(order, offer), self._earlier()
+        blocks = read_blocks(order.blocks, candidates)
         asked = {
-            Feature.PER: order.per,
-            Feature.SHARED: order.shared,
+            Feature.BLOCKS: blocks,
+            Feature.PER: rules.quotas,
+            Feature.SHARED: rules.shared or rules.plots,
             Feature.BEYOND_BATCH: horizon > order.batch,
             Feature.SEQUENCE_IN_BOX: horizon > 1 and isinstance(candidates, Box),
         }
@@ -244,7 +252,11 @@ class Study:
             self.spec.horizon > 1 == order.batch and earlier[1] and rules.first.cost is not None
         )
         if horizon == 1 and not ends_route:
-            return choose(Space.of(candidates, rules, rng, back_ends.glance), back_ends)
+            design = choose(Space.of(candidates, rules, rng, back_ends.glance), back_ends)
+            rules.check_met(design.picks)
+            shuffling = self.state.order_rng() if order.shuffle else None
+            arranged = run_order(design.picks, design.singles.table, rules, blocks, shuffling)
+            return replace(design, order=arranged)
 
         def candidates_after(picks: Picks) -> Table | Box:
             found = self.candidates(view(self.ahead(picks)), order.actions)
@@ -252,7 +264,10 @@ class Study:
 
         varies = callable(self.spec.function if order.actions is None else order.actions)
         outlook = Outlook(horizon, offer.carries, candidates_after if varies else None, *earlier)
-        return planning.choose(candidates, rules, outlook, back_ends, rng)
+        design = planning.choose(candidates, rules, outlook, back_ends, rng)
+        rules.check_met(design.picks)
+        reason = "not random, since they are the steps of a sequence"
+        return replace(design, order=RunOrder.kept(design.picks, reason))
 
     def _earlier(self) -> tuple[float, float]:
         """Return the information that earlier runs were expected to give, and what they cost.

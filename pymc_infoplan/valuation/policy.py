@@ -200,8 +200,13 @@ class BackEnds:
         """Return the figure for some runs, if it needs no fantasy posteriors."""
         name = tuple(sorted(map(key, actions)))
         if name not in self._checked:
-            self._checked[name] = self._check(actions)
+            self._checked[name] = self._check(self._in_any_order(actions))
         return self._checked[name]
+
+    def _in_any_order(self, actions: Actions) -> Actions:
+        """Return runs in an order that does not depend on the given one, so that no figure does."""
+        ordered = sorted(actions, key=key)
+        return [ordered[i] for i in np.random.default_rng(0).permutation(len(ordered))]
 
     def _check(self, actions: Actions) -> Verdict | None:
         approximate, doubt = None, None
@@ -272,7 +277,7 @@ class BackEnds:
         # The difference between two large figures is rough, where fantasies give it directly.
         if verdict is None or (vague and verdict.gap == 1 and self.question.pending):
             seeds = np.random.default_rng(self.question.seed).integers(2**62, size=(2, 1))
-            return Verdict(self._fantasies(seeds).total(actions), "particles")
+            return Verdict(self._fantasies(seeds).total(self._in_any_order(actions)), "particles")
         return verdict
 
     def compared(self, designs: list[Actions], method: Method) -> list[Estimate]:
@@ -346,7 +351,8 @@ class BackEnds:
     def expected_sd(self, values: Values, actions: Actions, verdict: Verdict) -> np.ndarray:
         """Return the posterior sd to expect for each of some quantities, after runs so judged."""
         question = self.question
-        arguments = question.belief, values, [*question.pending, *actions], question.seed
+        runs = [*question.pending, *self._in_any_order(actions)]
+        arguments = question.belief, values, runs, question.seed
         sound, approximate = verdict.gap <= SMALL_GAP, verdict.method == "gaussian"
         if not (sound and approximate):
             found = expected_sd.by_reweighting(*arguments)

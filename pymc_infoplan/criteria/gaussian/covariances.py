@@ -167,6 +167,12 @@ class Covariances:
         """Whether the target has the same slopes at every draw. That of ``abs(a)`` has not."""
         return self.target is None or is_constant(self.around.jacobian(self.target))
 
+    def target_columns(self) -> np.ndarray:
+        """Return which latents (D,) the target depends on."""
+        if self.target is None:
+            return np.ones(self.roots.shape[2], dtype=bool)
+        return np.asarray(self.around.jacobian(self.target).any(axis=(0, 1)))
+
     def misjudged(self, later: Self, value: float) -> tuple[float, float]:
         """Return what to add to the `value` of runs that lead to `later`, and its error.
 

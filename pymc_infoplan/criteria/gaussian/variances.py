@@ -53,6 +53,9 @@ class SummedLosses(Covariances):
     def is_linear(self) -> bool:
         return is_constant(self.slopes.reshape(*self.slopes.shape[:2], -1).mT)
 
+    def target_columns(self) -> np.ndarray:
+        return np.asarray(self.slopes.any(axis=(0, 2, 3)))
+
     def misjudged(self, later: Self, value: float) -> tuple[float, float]:
         return 0.0, self.error((self._losses(self.roots) - self._losses(later.roots)).mean(axis=0))
 

@@ -17,9 +17,10 @@ from pymc_infoplan.criteria.aim import Aim
 from pymc_infoplan.criteria.predictions.information import MAX_INPUTS, PredictiveInformation
 from pymc_infoplan.criteria.predictions.inputs import Inputs
 from pymc_infoplan.errors import ActionError, InfoplanError, OptionError, is_number, listed
-from pymc_infoplan.problem import Problem
+from pymc_infoplan.problem import Problem, Schema
 from pymc_infoplan.space.box import Box, Ranges, carries_of
-from pymc_infoplan.space.tables import Table, read_table
+from pymc_infoplan.space.quotas import levels_of
+from pymc_infoplan.space.tables import Table, check_count, grid, read_table
 
 
 class Predictions(Aim):
@@ -32,7 +33,8 @@ class Predictions(Aim):
     ----------
     inputs
         A table of actions, or a `Box`, over which they are spread evenly. Default: the planner's
-        own candidates.
+        own candidates. If they leave out an index, such as the plot, each is taken at all the
+        values that the candidates have.
     weights
         How much each row of the table matters. Only their ratios count.
     threshold
@@ -76,6 +78,17 @@ class Predictions(Aim):
     def _arguments(self) -> Mapping[str, Any]:
         options = {"weights": self._weights, "threshold": self._threshold, "outcome": self._outcome}
         return {"inputs": self._inputs, **options}
+
+    def _where(self) -> str:
+        if isinstance(self._inputs, Table):
+            return f"at {len(self._inputs.labels):,} given inputs"
+        return "at the candidates" if self._inputs is None else f"over {self._inputs!r}"
+
+    def _question(self, problem: Problem) -> str:
+        subject = self._outcome or ", ".join(problem.schema.outcome_names)
+        if self._threshold is not None:
+            subject = f"whether the mean of {subject} is above {self._threshold:g}"
+        return f"Which runs would help most to predict {subject} {self._where()}?"
 
     def _predictions(self) -> Aim:
         return self
@@ -129,8 +142,41 @@ def weighted_inputs(
             "wanted, and a Carry gives none. Pass it inputs that have them, as a table or a Box."
         )
     weights = target._shares(given)
-    columns = checked_inputs(problem, given, target._outcome, "ip.Predictions")
+    levels = _levels_left_out(problem, given, candidates)
+    columns = checked_inputs(problem, given, target._outcome, "ip.Predictions", levels)
+    if levels:
+        weights = np.repeat(weights / length(levels), length(levels))
     return take(columns, weights > 0), weights[weights > 0]
+
+
+def _levels_left_out(problem: Problem, inputs: Table | Box, candidates: Table | Box) -> Columns:
+    """Return the candidates' distinct values of the indices that the inputs lack."""
+    given = inputs.columns if isinstance(inputs, Table) else Ranges.of(inputs).names
+    example = (
+        candidates.columns if isinstance(candidates, Table) else Ranges.of(candidates).example()
+    )
+    lacking = [name for name in example if name not in (*given, MEASURE, ROW)]
+    names = [name for name in lacking if _is_index(problem.schema, take(example, slice(1)), name)]
+    if not names:
+        return {}
+    if isinstance(candidates, Box):
+        choices = Ranges.of(candidates).choices
+        return read_table(
+            grid(**{name: choices[name] for name in names if name in choices})
+        ).columns
+    first = np.unique(levels_of(example, names), return_index=True)[1]
+    return {name: example[name][first] for name in names}
+
+
+def _is_index(schema: Schema, action: Columns, name: str) -> bool:
+    """An index has labels, or takes whole numbers up to the length of what it indexes."""
+    if action[name].ndim > 1 or action[name].dtype.kind not in "iu":
+        return action[name].ndim == 1 and bool(len(schema.labels_of(name)))
+    try:
+        schema.check_actions(action | {name: np.array([2**31 - 1])})
+    except ActionError:
+        return True
+    return False
 
 
 def read_weights(given: Any, item: str) -> np.ndarray | pd.Series:
@@ -164,8 +210,13 @@ def read_inputs(inputs: Any, user: str) -> Table | Box:
         raise ActionError(f"The inputs of {user} are not a table of actions. {error}") from None
 
 
-def checked_inputs(problem: Problem, inputs: Table | Box, outcome: Any, user: str) -> Columns:
-    """Return checked actions that measure `outcome`, if it is given. A Box gives Sobol points."""
+def checked_inputs(
+    problem: Problem, inputs: Table | Box, outcome: Any, user: str, levels: Columns | None = None
+) -> Columns:
+    """Return checked actions that measure `outcome`, if it is given. A Box gives Sobol points.
+
+    Each input comes once with each of the `levels`.
+    """
     schema = problem.schema
     if outcome is not None and outcome not in schema.outcome_names:
         raise OptionError(
@@ -177,6 +228,10 @@ def checked_inputs(problem: Problem, inputs: Table | Box, outcome: Any, user: st
         columns, inner = box.at(box.spread(unit)), box.inner
     else:
         columns, inner = inputs.columns, dict(inputs.inner)
+    if levels:
+        check_count(length(columns) * length(levels))
+        own, added = np.indices((length(columns), length(levels))).reshape(2, -1)
+        columns = take(columns, own) | take(levels, added)
     if outcome is not None and len(schema.outcome_names) > 1:
         columns = columns | {MEASURE: np.full(length(columns), outcome, dtype=object)}
     try:

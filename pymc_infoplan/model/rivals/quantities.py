@@ -33,6 +33,11 @@ class ComparisonQuantities(Quantities):
             f"{a}::{x}" for a, own in self.members.items() for x in own.quantities.deterministics
         ]
 
+    subject = "which of the models is right"
+
+    def description(self) -> str:
+        return "\n\n".join(f"{x}:\n{y.quantities.description()}" for x, y in self.members.items())
+
     def target(self, names: str | Sequence[str] | None) -> Target:
         names = [MODEL] if names is None else [names] if isinstance(names, str) else list(names)
         if names == [MODEL]:

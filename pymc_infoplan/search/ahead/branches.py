@@ -18,9 +18,9 @@ from pymc_infoplan.space.box import Box
 from pymc_infoplan.space.carry import Carries, repeated
 from pymc_infoplan.space.constraints import Constraints, unused
 from pymc_infoplan.space.failures import Failures
-from pymc_infoplan.space.quotas import Tally
 from pymc_infoplan.space.rules import Pick, Picks, Rules
 from pymc_infoplan.space.tables import Table
+from pymc_infoplan.space.tally import Tally
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +105,8 @@ class Branches:
         self.rules = rules
         self.outlook = outlook
         self.proposals = Proposals.of(candidates, first=True)
-        self.one_by_one = bool(rules.see_picks or rules.quotas or outlook.candidates_after)
+        self._counts = bool(rules.quotas or rules.plots)
+        self.one_by_one = bool(rules.see_picks or self._counts or outlook.candidates_after)
         self.present = {name: singles.table.columns[name][:1] for name in outlook.carries}
         self._hints = Hints(rules, singles, bool(self.present), self.one_by_one, rng)
 
@@ -160,10 +161,10 @@ class Branches:
         earlier = [step.first_paths() for step in steps]
         if not constraints.repeat:
             free &= unused(now, [run.action for run in rules.used])
-        if rules.quotas and steps:
+        if self._counts:
             both = {x: np.concatenate([*(y[x] for y in earlier), chosen[x]]) for x in chosen}
             rows = len(steps) + np.arange(len(free))
-            free &= Tally(rules.quotas, both).open(range(len(steps)), rows)
+            free &= Tally(rules.size, rules.quotas, rules.plots, both).open(range(len(steps)), rows)
         costs, chosen = constraints.costs(seen, free)[order], take(chosen, order)
         each = np.tile(free[order], (len(steps[0].costs) if steps else 1, 1))
         if steps and (ordering := constraints.ordering) is not None:

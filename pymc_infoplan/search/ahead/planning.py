@@ -109,7 +109,10 @@ class LookAhead:
         self.rng = rng
 
     def _space(self, size: int) -> Space:
-        rules = replace(self.rules, size=size, shared=self.rules.shared * (size > 1))
+        rules = replace(self.rules, size=size)
+        if size < self.rules.size:
+            quotas = tuple(quota.ceilings() for quota in rules.quotas)
+            rules = replace(rules, quotas=quotas, shared=(), plots=())
         return Space.of(self.candidates, rules, self.rng, self.back_ends.glance)
 
     def best(self) -> tuple[Sequences, Totals, Method]:

@@ -1,0 +1,201 @@
+"""One self-contained HTML page about a plan, for a reader who does not know the library.
+
+Every text that goes into the page is escaped, and the picture is a PNG, so that whatever users
+named stays text.
+"""
+
+import base64
+import io
+import platform
+import reprlib
+from collections.abc import Mapping, Sequence
+from html import escape
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pymc_infoplan.core.display import figure
+from pymc_infoplan.core.files import has_content, replace_bytes
+from pymc_infoplan.criteria.aim import question_of
+from pymc_infoplan.errors import FileError
+from pymc_infoplan.plan import Plan, origin_of, uncertainty
+from pymc_infoplan.plots.markup import table_html
+from pymc_infoplan.study.state import seed_from
+from pymc_infoplan.study.study import Study
+
+PACKAGES = ("pymc_infoplan", "pymc", "pytensor", "numpy", "scipy", "numba", "pandas")
+STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1a1a1a; max-width: 56rem; margin: 2rem auto;
+       padding: 0 1rem; overflow-wrap: anywhere; }
+h2 { margin-top: 2rem; border-bottom: 1px solid #ccc; font-size: 1.2rem; }
+.table { overflow-x: auto; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal; }
+th, td { padding: 0.15rem 0.7rem; text-align: right; border-bottom: 1px solid #e4e4e4; }
+tbody th { text-align: left; }
+pre { background: #f5f5f5; padding: 0.7rem; white-space: pre-wrap; }
+img { max-width: 100%; width: 40rem; }
+tr, img { break-inside: avoid; }
+"""
+NO_WARNINGS = "The planner has given no warnings since it was made or loaded."
+COMPARED = {
+    "runs": "Runs",
+    "cost": "Cost",
+    "efficiency": "Efficiency",
+    "mi": "Information, in nats",
+    "difference": "Difference in information",
+    "value": "Value",
+    "value_difference": "Difference in value",
+}
+_BRIEF = reprlib.Repr()
+_BRIEF.maxdict = _BRIEF.maxlist = _BRIEF.maxtuple = 48
+_BRIEF.maxstring = _BRIEF.maxother = 400
+
+
+def call_text(method: str, arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None) -> str:
+    """Return a call of the planner as it was typed, but for tables, arrays and functions."""
+
+    def shown(value: Any) -> str:
+        if isinstance(value, pd.DataFrame | pd.Series | np.ndarray):
+            return f"<{len(value):,} rows>"
+        if callable(value):
+            return f"<function {getattr(value, '__name__', type(value).__name__)}>"
+        return _BRIEF.repr(value)
+
+    given = (
+        f"{name}={shown(value)}"
+        for name, value in arguments.items()
+        if value is not (defaults or {}).get(name)
+    )
+    return f"planner.{method}({', '.join(given)})"
+
+
+def check_path(path: Path) -> None:
+    """Raise unless a report can be written here, without replacing a file of another kind."""
+    if has_content(path) and path.suffix.lower() not in (".html", ".htm"):
+        raise FileError(f"{path} exists, and is no HTML page. Give the report another name.")
+
+
+def write_report(
+    path: Path, plan: Plan, study: Study, comparison: pd.DataFrame | None, warnings: Sequence[str]
+) -> None:
+    """Write the page for a plan, given the study as it was when the plan was made."""
+    sections = {
+        "The question": _paragraph(question_of(study.spec.target, study.problem)),
+        "The model and its priors": _model(study),
+        "The design": _design(plan),
+        "What it is expected to teach": _expected(plan),
+        "Beside other designs": "" if comparison is None else _comparison(comparison),
+        "Warnings": _list(warnings) if warnings else _paragraph(NO_WARNINGS),
+        "To reproduce it": _provenance(plan, study),
+    }
+    body = "".join(f"<h2>{title}</h2>\n{html}\n" for title, html in sections.items() if html)
+    title = f"A design of {_count(len(plan.actions), 'run')}"
+    page = (
+        '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f"<title>{title}</title>\n<style>{STYLE}</style>\n</head>\n"
+        f"<body>\n<h1>{title}</h1>\n{body}</body>\n</html>\n"
+    )
+    replace_bytes(path, page.encode())
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _paragraph(text: str) -> str:
+    return f"<p>{escape(text)}</p>"
+
+
+def _list(items: Sequence[str]) -> str:
+    return f"<ul>{''.join(f'<li>{escape(item)}</li>' for item in items)}</ul>"
+
+
+def _table(table: pd.DataFrame, digits: int = 4) -> str:
+    return f'<div class="table">{table_html(table, None, digits)}</div>'
+
+
+def _model(study: Study) -> str:
+    problem, state = study.problem, study.state
+    return f"<pre>{escape(problem.quantities.description())}</pre>" + _paragraph(
+        f"The model came with {_count(problem.observations, 'observation')}. Since then the study "
+        f"has had results from {_count(len(study.belief.history), 'run')}, and it is waiting for "
+        f"{len(state.pending):,}. The design allows for all of them."
+    )
+
+
+def _design(plan: Plan) -> str:
+    from matplotlib import pyplot
+
+    runs = plan.actions
+    runs.index = pd.RangeIndex(1, len(runs) + 1)
+    picture, content = plan.plot().figure, io.BytesIO()
+    picture.savefig(content, format="png", dpi=150)  # type: ignore[union-attr]
+    pyplot.close(picture)  # type: ignore[arg-type]
+    source = f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"
+    order = f"Carry out the runs from top to bottom. Their order is {plan.order}."
+    return (
+        (_paragraph(order) if len(runs) > 1 else "")
+        + _table(runs, digits=6)
+        + f'<p><img alt="A plot of the design" src="{source}"></p>'
+    )
+
+
+def _expected(plan: Plan) -> str:
+    bound = "at least " if plan.saturated else ""
+    text = (
+        f"The expected information is {bound}{figure(plan.mi, 3)} nats, with a standard error of "
+        f"{figure(plan.se, 2)}. Each 0.69 nats is as much as halving one standard deviation."
+    )
+    if hasattr(plan, "value"):
+        text += (
+            f" The expected value, in the terms of the question, is {figure(plan.value)}, with a "
+            f"standard error of {figure(plan.value_se, 2)}."
+        )
+    if origin_of(plan).has_costs:
+        text += f" The cost is {figure(plan.cost)}."
+    if plan.method == "gaussian":
+        text += " These figures come from a Gaussian approximation to the posterior."
+    table = uncertainty(plan)
+    return _paragraph(text) + ("" if table is None else _table(table))
+
+
+def _comparison(table: pd.DataFrame) -> str:
+    rows = {}
+    for name, title in COMPARED.items():
+        if name in table and table[name].notna().any():
+            rows[title] = table[name].map(figure)
+            if (error := "se" if name == "mi" else f"{name}_se") in table:
+                rows[title] += " ± " + table[error].map(lambda x: figure(x, 2))
+    rows |= {f"Expected sd of {x[3:]}": table[x] for x in table.columns if x.startswith("sd_")}
+    return _paragraph(
+        "The efficiency of a design is the number of copies of this plan that would do as well, so "
+        "a design below 1 is worse. Differences are from this plan. All designs are scored on the "
+        "same simulations, so a difference is known better than either figure. Each ± is a "
+        "standard error."
+    ) + _table(pd.DataFrame(rows).T.rename_axis(columns=None))
+
+
+def _provenance(plan: Plan, study: Study) -> str:
+    state, particles = study.state, study.belief.particles
+    if state.given_seed is not None and seed_from(state.given_seed) == state.seed:
+        seed = (
+            f"Make the planner with random_seed={state.given_seed}, chains={particles.chains} and "
+            f"draws={particles.draws}, and with the same model, actions and options. Tell it the "
+            "same results in the same steps."
+        )
+    else:
+        seed = (
+            "This planner was not made from a known whole-number seed, so keep its saved study. "
+            f"The seed in that file is {state.seed}."
+        )
+    versions: Mapping[str, str] = {name: metadata.version(name) for name in PACKAGES}
+    used = ", ".join(f"{name} {version}" for name, version in versions.items())
+    return (
+        _paragraph(f"{seed} The plan came from this call:")
+        + f"<pre>{escape(origin_of(plan).call)}</pre>"
+        + _paragraph(f"It was made with {used} and Python {platform.python_version()}.")
+    )

@@ -1,0 +1,138 @@
+"""Count a batch's picks against its quotas and whole plots.
+
+One quota can be met by picking freely among the levels that have room, until the runs that are left
+are all needed for the least numbers. With several rules, an early pick can make the rest
+impossible, so an integer program says whether a batch can still be finished.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import optimize, sparse
+
+from pymc_infoplan.core.runs import Columns, length
+from pymc_infoplan.space.quotas import Quota, WholePlots, levels_of
+
+
+class _Count:
+    """One quota over a table."""
+
+    def __init__(self, quota: Quota, actions: Columns) -> None:
+        self.codes, levels = quota.levels(actions)
+        self.least, self.most = np.reshape(list(map(quota.limits, levels)), (-1, 2)).T
+        self.elsewhere = max(quota.required - self.least.sum(), 0)
+        """The runs that are owed to levels which the table lacks, as a sample of a Box may."""
+
+    def left(self, picks: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Return how many more runs each level must have, and may have."""
+        taken = np.bincount(self.codes[picks], minlength=len(self.most))
+        return np.maximum(self.least - taken, 0), self.most - taken
+
+
+class Tally:
+    """The rules for a batch of `size` runs, over one table. Picks are positions in that table.
+
+    Attributes
+    ----------
+    plots
+        For each kind of whole plot: each candidate's plot, and its setting of the shared inputs.
+    cells
+        The rules cannot tell apart the candidates of one cell.
+    """
+
+    def __init__(
+        self, size: int, quotas: Sequence[Quota], plots: Sequence[WholePlots], actions: Columns
+    ) -> None:
+        self.size = size
+        self._counts = [_Count(quota, actions) for quota in quotas]
+        self.plots = [(levels_of(actions, x.within), levels_of(actions, x.names)) for x in plots]
+        inputs = [*(x.names for x in quotas), *(x.names + x.within for x in plots)]
+        self.cells = levels_of(actions, sum(inputs, ()))
+        self._plot_counts = [length(actions) and plot.max() + 1 for plot, _ in self.plots]
+
+    @property
+    def has_dead_ends(self) -> bool:
+        """Whether picks that are each open can leave no way to finish the batch."""
+        return len(self._counts) > 1 or bool(self.plots)
+
+    def open(self, picks: Sequence[int], rows: np.ndarray) -> np.ndarray:
+        """Return which of some candidates may be the next pick."""
+        picks, free = list(picks), self._in_their_plots(picks, rows)
+        for count in self._counts:
+            owed, room = count.left(picks)
+            all_are_owed = owed.sum() + count.elsewhere >= max(self.size - len(picks), 1)
+            free &= (owed if all_are_owed else room)[count.codes[rows]] > 0
+        return free
+
+    def _in_their_plots(self, picks: Sequence[int], rows: np.ndarray) -> np.ndarray:
+        """Return which candidates have the setting of their plot, or are in one that has none."""
+        picks, free = list(picks), np.ones(len(rows), dtype=bool)
+        for (plots, settings), count in zip(self.plots, self._plot_counts, strict=True):
+            held = np.full(count, -1)
+            held[plots[picks]] = settings[picks]
+            own = held[plots[rows]]
+            free &= (own < 0) | (own == settings[rows])
+        return free
+
+    def capacity(self, picks: Sequence[int], rows: np.ndarray, each: int) -> int:
+        """Return how many of the remaining runs some candidates can supply, `each` from one.
+
+        The answer is -1 if the least numbers cannot be reached.
+        """
+        picks, rest = list(picks), self.size - len(picks)
+        rows = rows[self._in_their_plots(picks, rows)]
+        _, first, counts = np.unique(self.cells[rows], return_index=True, return_counts=True)
+        rows, supply = rows[first], np.minimum(counts * each, rest)
+        if self.has_dead_ends and len(rows):
+            return self._solved(picks, rows, supply)
+        for count in self._counts:
+            owed, room = count.left(picks)
+            offered = np.bincount(count.codes[rows], supply, minlength=len(owed))
+            if np.any(owed > offered) or owed.sum() > rest:
+                return -1
+            rest = min(rest, int(np.minimum(offered, room).sum()))
+        return min(rest, int(supply.sum()))
+
+    def _solved(self, picks: list[int], rows: np.ndarray, supply: np.ndarray) -> int:
+        """The unknowns are each cell's runs, and whether each plot has each of its settings."""
+        cells = np.arange(len(rows))
+        choices = [
+            np.unique(np.c_[plots[rows], settings[rows]], axis=0, return_inverse=True)
+            for plots, settings in self.plots
+        ]
+        width = len(rows) + sum(len(pairs) for pairs, _ in choices)
+
+        def sums(groups: np.ndarray, columns: np.ndarray, height: int) -> sparse.coo_array:
+            return sparse.coo_array((np.ones(len(groups)), (groups, columns)), (height, width))
+
+        total = sums(0 * cells, cells, 1)
+        limits: list[tuple[Any, Any, Any]] = [(total, 0, self.size - len(picks))]
+        for count in self._counts:
+            limits.append((sums(count.codes[rows], cells, len(count.most)), *count.left(picks)))
+        start = len(rows)
+        for pairs, which in choices:
+            own = np.arange(len(pairs))
+            runs, chosen = sums(which.ravel(), cells, len(own)), sums(own, start + own, len(own))
+            limits.append((runs - self.size * chosen, -np.inf, 0))
+            limits.append((sums(pairs[:, 0], start + own, pairs[:, 0].max() + 1), 0, 1))
+            start += len(own)
+        best = optimize.milp(
+            -total.toarray()[0],
+            integrality=np.ones(width, dtype=int),
+            bounds=optimize.Bounds(0, np.r_[supply, np.ones(width - len(rows))]),
+            constraints=[optimize.LinearConstraint(*limit) for limit in limits],
+        )
+        return round(-best.fun) if best.success else -1
+
+
+def in_plots(points: Columns, picks: int, plots: WholePlots, settings: int) -> np.ndarray:
+    """Return the row whose shared inputs each of some points should take. The first are picks.
+
+    Random points of a Box never agree in a continuous input. So they take the setting that a pick
+    has given their plot, or else one of a few `settings`.
+    """
+    codes = levels_of(points, plots.within)
+    turns = np.arange(len(codes)) % settings * ~np.isin(codes, codes[:picks])
+    _, first, groups = np.unique(codes * settings + turns, return_index=True, return_inverse=True)
+    return np.asarray(first[groups])

@@ -1,0 +1,127 @@
+"""Compare two designs: their paired difference, and how many copies of one would match the other.
+
+Under the Gaussian approximation, let the design A raise the precision of the latents by J, once
+the effects of its blocks are integrated out. Then c copies, each with blocks of its own, raise it
+by c J, and the efficiency of B is the c at which the criterion has B's value. With vague priors,
+
+    for information:   c = (det J_B / det J_A) ** (1 / p)       D-efficiency
+    for a variance:    c = trace(inv(J_A)) / trace(inv(J_B))    A-efficiency
+
+Without that approximation, whole copies and parts of A are valued, and c is interpolated.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import optimize
+
+from pymc_infoplan.core.runs import Columns, distinct, key
+from pymc_infoplan.criteria.gaussian.covariances import SIGNS, Covariances
+from pymc_infoplan.criteria.scorer import Actions
+from pymc_infoplan.space.quotas import levels_of
+from pymc_infoplan.valuation.policy import SMALL_GAP, BackEnds, Verdict
+
+WIDEST = 1e6
+"""An efficiency beyond this factor is given as infinite, or as zero."""
+MOST_COPIES, SMALLEST_PART = 8, 4
+"""Without the approximation: how many copies are tried, and into how many parts one is split."""
+
+
+def difference_se(first: Verdict, other: Verdict) -> float:
+    """Return the standard error of the difference between two figures for one question."""
+    one, two = first.estimate, other.estimate
+    if first.method != other.method or one.influence.shape != two.influence.shape:
+        return float(np.hypot(one.se[0], two.se[0]))
+    paired = np.linalg.norm(two.influence - one.influence)
+    if first.method == "particles":
+        return float(np.linalg.norm([paired, one.unseen[0], two.unseen[0]]))
+    # The approximation errs in the same way for both designs, by a share of each figure.
+    share = max(x.unseen[0] / max(x.value[0], x.unseen[0], 1e-300) for x in (one, two))
+    scaled = share * (two.value[0] - one.value[0])
+    return float(np.linalg.norm([paired, two.unseen[0] - one.unseen[0], scaled]))
+
+
+def efficiency(back_ends: BackEnds, first: Actions, other: Actions, candidates: Columns) -> float:
+    """Return how many copies of the first design would do as well as the other, or NaN."""
+    with back_ends.trying_gaussian():
+        start = back_ends.gaussian().covariances
+        tables = [candidates, *(table for table, _ in distinct([*first, *other]))]
+        fresh = np.any([_block_effects(start, table) for table in tables], axis=0)
+        fresh &= ~start.target_columns()
+        verdicts = [back_ends.check(actions) for actions in (first, other)]
+        if fresh.any() or all(
+            x and (x.method == "gaussian" or x.gap <= SMALL_GAP) for x in verdicts
+        ):
+            curves = [_value_of_copies(start, actions, ~fresh) for actions in (first, other)]
+            return _solved(curves[0], curves[1](1))
+    return _interpolated(back_ends, first, other)
+
+
+def _block_effects(start: Covariances, actions: Columns) -> np.ndarray:
+    """Return which latents (D,) bear on one level of an index alone, where several levels do."""
+    found = np.zeros(start.roots.shape[2], dtype=bool)
+    touched = start.some(slice(2)).rows(actions).any(axis=(0, 2))
+    for name in (name for name, column in actions.items() if column.dtype.kind != "f"):
+        codes = levels_of(actions, [name])
+        lowest = np.where(touched, codes, len(codes)).min(axis=1)
+        own = lowest == np.where(touched, codes, -1).max(axis=1)
+        found |= own & (len(set(lowest[own])) > 1)
+    return found
+
+
+def _value_of_copies(
+    start: Covariances, actions: Actions, common: np.ndarray
+) -> Callable[[float], float]:
+    """Return the criterion as a function of the number of copies, which share some latents."""
+    later = start
+    for table, repeats in distinct(actions):
+        later = later.after_rows(start.rows(table) * np.sqrt(repeats))[0]
+    # Against their present covariance, that of the common latents shrinks by `shrunk` squared.
+    root = np.asarray(np.linalg.qr(start.roots[0][:, common].mT, mode="r")).mT
+    whitening = np.linalg.inv(root)
+    axes, shrunk, _ = np.linalg.svd(whitening @ later.roots[0][:, common], full_matrices=False)
+    factors = np.zeros((*start.roots.shape[1:3], common.sum(), 1))
+    added = np.sqrt(np.maximum(shrunk**-2 - 1, 0))
+    factors[:, common, :, 0] = whitening.mT @ axes * added[:, None]
+
+    def value(copies: float) -> float:
+        gains = start.after_rows(factors * np.sqrt(copies))[1]
+        return float(SIGNS[: len(gains)] @ gains.mean(axis=1))
+
+    return value
+
+
+def _solved(curve: Callable[[float], float], value: float) -> float:
+    if not curve(1 / WIDEST) < value:
+        return 0.0
+    if curve(WIDEST) < value:
+        return np.inf
+    limit = np.log(WIDEST)
+    return float(
+        np.exp(optimize.brentq(lambda x: curve(np.exp(x)) - value, -limit, limit, xtol=1e-6))
+    )
+
+
+def _interpolated(back_ends: BackEnds, first: Actions, other: Actions) -> float:
+    """A fraction of a copy is a random part of its runs."""
+    runs = sorted(first, key=key)
+
+    def value(actions: Actions) -> float:
+        if not actions:
+            return 0.0
+        estimate = back_ends.figure(actions).estimate
+        return np.nan if estimate.saturated[0] else float(estimate.value[0])
+
+    def of_copies(copies: float) -> float:
+        parts = max(round(1 / copies), 1)
+        return float(np.mean([value(runs[i::parts] * max(int(copies), 1)) for i in range(parts)]))
+
+    wanted, copies, known = value(other), 1.0, value(first)
+    step = 2.0 if wanted > known else 0.5
+    while 1 / SMALLEST_PART <= copies * step <= MOST_COPIES and known > 0 < wanted:
+        following = of_copies(copies * step)
+        if (following >= wanted) == (step > 1) and following > 0:
+            # Between the two, the value is taken for a power of the number of copies.
+            return float(copies * step ** (np.log(wanted / known) / np.log(following / known)))
+        copies, known = copies * step, following
+    return copies * wanted / known if step < 1 and known > 0 else np.nan
