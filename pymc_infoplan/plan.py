@@ -36,14 +36,23 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
+class Call:
+    """The call of a planner that made a plan."""
+
+    text: str
+    warnings: Sequence[str]
+    own_costs: bool
+    """Whether it priced the runs itself, in place of the planner."""
+
+
+@dataclass(frozen=True, eq=False)
 class Origin:
     """How a plan came about."""
 
     state: State
     target: Aim | Names
-    call: str
+    call: Call
     has_costs: bool
-    warnings: Sequence[str]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -133,12 +142,12 @@ class Plan:
         """The total cost of the actions; without costs, their number, or 0 for a `Decision`."""
         return sum(run.cost for run in self._runs)
 
-    def _in_units(self, figure: np.ndarray) -> float:
+    def _in_units(self, amount: np.ndarray) -> float:
         if not self._has_value:
             raise NotAvailable(
                 "A plan has a value only with a target of ip.Decision or ip.Variance."
             )
-        return self._criterion.unit * float(figure[0])
+        return float(self._criterion.unit * amount[0])
 
     @property
     def value(self) -> float:
@@ -381,10 +390,9 @@ def plan_of(
     study: Study,
     ids: Sequence[str],
     written: WrittenSheets,
-    call: str,
-    warnings: Sequence[str],
+    call: Call,
 ) -> Plan:
-    """Return the plan for a design that was made in a study, by a call that gave some warnings."""
+    """Return the plan for a design that was made in a study."""
     state = study.state
     places = range(len(ids)) if design.order is None else design.order.places
     picks = [design.picks[place] for place in places]
@@ -406,7 +414,7 @@ def plan_of(
         outcomes,
         KnownRuns(state.known, schema),
         written,
-        Origin(then, study.spec.target, call, has_costs, warnings),
+        Origin(then, study.spec.target, call, has_costs),
         mi=float(information.value[0]),
         se=float(information.se[0]),
         saturated=bool(information.saturated[0]),
@@ -451,6 +459,14 @@ def best_rate(plan: Plan) -> float:
 def origin_of(plan: Plan) -> Origin:
     """Return how a plan came about."""
     return plan._origin
+
+
+def table_and_costs(design: Any) -> tuple[Any, list[float] | None]:
+    """Return a plan as a table, with any costs of its own. Other designs stay as they are."""
+    if not isinstance(design, Plan):
+        return design, None
+    costs = [run.cost for run in design._runs] if design._origin.call.own_costs else None
+    return design._planned.table(), costs
 
 
 def uncertainty(plan: Plan) -> pd.DataFrame | None:

@@ -56,7 +56,7 @@ from pymc_infoplan.estimators.pooled import PooledEstimator
 from pymc_infoplan.inference import checks, fit, readiness
 from pymc_infoplan.model.rivals.compare import ModelComparison
 from pymc_infoplan.networks.network import GeneNetwork
-from pymc_infoplan.plan import Plan, origin_of, plan_of, planned_runs
+from pymc_infoplan.plan import Call, Plan, origin_of, plan_of, planned_runs, table_and_costs
 from pymc_infoplan.plots import markup
 from pymc_infoplan.plots.course import plot_course
 from pymc_infoplan.plots.residuals import plot_residuals
@@ -394,8 +394,9 @@ class Planner:
             check_design(study.problem.schema, design, study.criterion)
         planned, targeted = [pick.action for pick in design.picks], not study.criterion.all_latents
         readiness.make_ready(study.belief, planned, lambda: study.example, targeted)
-        call = call_text("ask", vars(order) | {"target": target}, Planner.ask.__kwdefaults__)
-        return self._plan(design, study, study.state.planned_ids(planned), call, warnings)
+        text = call_text("ask", vars(order) | {"target": target}, Planner.ask.__kwdefaults__)
+        call = Call(text, warnings, cost is not None)
+        return self._plan(design, study, study.state.planned_ids(planned), call)
 
     def evaluate(
         self,
@@ -410,7 +411,8 @@ class Planner:
         ----------
         design
             A table with a row for each run, on the list of candidates or not; or an earlier plan.
-            The planner's `cost` prices the runs. Its `allowed` and `repeat` do not bind them.
+            The planner's `cost` prices the runs, unless the plan was asked with another. Its
+            `allowed` and `repeat` do not bind them.
         method, target
             As for `ask`. For a plan, the default target is the one that it was made for.
 
@@ -429,16 +431,16 @@ class Planner:
         if target is None and isinstance(design, Plan):
             target = origin_of(design).target
         study = self._study.with_target(target)
-        table = planned_runs(design).table() if isinstance(design, Plan) else design
+        table, costs = table_and_costs(design)
         with recorded_warnings([]) as warnings:
-            scored = evaluated(study, self._view, table, method)
+            scored = evaluated(study, self._view, table, method, costs)
             check_design(study.problem.schema, scored, study.criterion)
         if isinstance(design, Plan):
             ids = planned_runs(design).ids_in(study.state)
         else:
             ids = study.state.fresh_ids(len(scored.picks))
-        call = call_text("evaluate", {"design": table, "method": method, "target": target}, {})
-        return self._plan(scored, study, ids, call, warnings)
+        text = call_text("evaluate", {"design": table, "method": method, "target": target}, {})
+        return self._plan(scored, study, ids, Call(text, warnings, costs is not None))
 
     def compare(
         self,
@@ -487,8 +489,7 @@ class Planner:
         ids = {run.run_id for plan in plans.values() for run in planned_runs(plan).runs}
         pending = tuple(run for run in study.state.pending if run.run_id not in ids)
         study = study.with_state(pending=pending).with_target(target)
-        tables = {name: planned_runs(plan).table() for name, plan in plans.items()}
-        return compared(study, self._view, {**designs, **tables})
+        return compared(study, self._view, {x: table_and_costs(designs[x]) for x in designs})
 
     def report(
         self,
@@ -524,7 +525,7 @@ class Planner:
         origin, file = origin_of(plan), as_path(path)
         check_path(file)
         study = replace(self._study, state=origin.state).with_target(origin.target)
-        warnings, comparison = [*self._warnings, *origin.warnings], None
+        warnings, comparison = [*self._warnings, *origin.call.warnings], None
         if against is not None:
             if not isinstance(against, Mapping) or THIS_PLAN in against:
                 raise OptionError(
@@ -533,16 +534,13 @@ class Planner:
                 )
             with recorded_warnings(warnings):
                 comparison = self._compared(study, {THIS_PLAN: plan, **against}, origin.target)
-            comparison.loc[THIS_PLAN, "cost"] = plan.cost  # `ask` may have had costs of its own
         write_report(file, plan, study, comparison, list(dict.fromkeys(warnings)))
 
     def _view(self, study: Study) -> "Planner":
         return self if study is self._study else with_study(self, study)
 
-    def _plan(
-        self, design: Design, study: Study, ids: Sequence[str], call: str, warnings: list[str]
-    ) -> Plan:
-        plan = plan_of(design, study, ids, self._sheets, call, warnings)
+    def _plan(self, design: Design, study: Study, ids: Sequence[str], call: Call) -> Plan:
+        plan = plan_of(design, study, ids, self._sheets, call)
         self._plans.add(planned_runs(plan))
         return plan
 

@@ -196,6 +196,6 @@ def _provenance(plan: Plan, study: Study) -> str:
     used = ", ".join(f"{name} {version}" for name, version in versions.items())
     return (
         _paragraph(f"{seed} The plan came from this call:")
-        + f"<pre>{escape(origin_of(plan).call)}</pre>"
+        + f"<pre>{escape(origin_of(plan).call.text)}</pre>"
         + _paragraph(f"It was made with {used} and Python {platform.python_version()}.")
     )

@@ -27,7 +27,11 @@ OUTCOMES, PER_STRATUM = 512, 8
 
 
 class GainScorer(ParticleScorer):
-    """Averages a gain over simulated outcomes."""
+    """Averages a gain over simulated outcomes.
+
+    The posterior mean of any quantity (N,) is expected to stay as it is. If its change goes with
+    the gain, passing it as `control` takes that noise out.
+    """
 
     def __init__(
         self,
@@ -35,12 +39,14 @@ class GainScorer(ParticleScorer):
         seed: int,
         rough: bool,
         gain_at: Callable[[Belief, np.ndarray], Gain | None],
+        control: Callable[[np.ndarray], np.ndarray] | None = None,
     ) -> None:
         super().__init__(belief, seed, rough)
         gain = gain_at(belief, self.points)
         if gain is None:
             raise NotImplementedError("A criterion needs a gain, or a scorer of its own.")
         self.gain = gain
+        self.control = np.zeros(len(self.points)) if control is None else control(self.points)
 
     def _estimate(
         self, predictive: Predictive, weights: np.ndarray, estimator: Estimator
@@ -55,11 +61,15 @@ class GainScorer(ParticleScorer):
         else:
             sample = OutcomeSample(predictive, before, 2 * count, None, rng)
 
-        gains, collisions = np.empty((2, *sample.sources.shape))
+        gains, collisions, changes = np.empty((3, *sample.sources.shape))
         index = np.arange(len(before))[None]
         for part, after in reweighted(predictive, sample.values, before):
             gains[:, part] = self.gain(index, before[None], after.swapaxes(0, 1)).T
             collisions[:, part] = np.einsum("asn,asn->as", after, after)
+            changes[:, part] = after @ self.control - before @ self.control
+        centred = changes - (changes @ sample.shares)[:, None]
+        slopes = (gains * centred) @ sample.shares / (centred**2 @ sample.shares + 1e-300)
+        gains -= slopes[:, None] * changes
         value = gains @ sample.shares
 
         # Chance correlations among the particles shift the posterior too. The square of that

@@ -31,7 +31,8 @@ from pymc_infoplan.criteria.gaussian.variances import SummedLosses
 from pymc_infoplan.criteria.predictions.information import MANY_INPUTS, PredictiveInformation
 from pymc_infoplan.criteria.predictions.inputs import Inputs, mean_outcomes
 from pymc_infoplan.criteria.predictions.target import Predictions, read_weights
-from pymc_infoplan.criteria.reweighted import Gain
+from pymc_infoplan.criteria.reweighted import Gain, GainScorer
+from pymc_infoplan.criteria.scorer import Scorer
 from pymc_infoplan.errors import ModelError, NotGaussian, OptionError, listed, name_list
 from pymc_infoplan.inference.belief import Belief
 from pymc_infoplan.inference.gaussian import Neighbourhood, is_constant
@@ -172,11 +173,22 @@ class SummedVariance(Criterion):
         self.about.at(belief)  # a plan states its information too
         return replace(self, present=self.present * self._variances(belief).sum() or 1.0)
 
+    def _centred(self, belief: Belief, points: np.ndarray) -> np.ndarray:
+        """Return the quantities less their means. Points without weight may have had no values."""
+        values = np.ma.masked_invalid(self._values(belief, points))
+        return np.asarray((values - values.mean(axis=0)).filled(0))
+
     def gain(self, belief: Belief, points: np.ndarray) -> Gain:
-        values = self._values(belief, points)
-        values = np.nan_to_num(values - np.nanmedian(values, axis=0), posinf=0, neginf=0)
+        values = self._centred(belief, points)
         sizes, axes = np.linalg.eigh(values.T @ values)
         return partial(_shift_of_mean, values @ axes[:, np.cumsum(sizes) >= MINOR * sizes.sum()])
+
+    def scorer(self, belief: Belief, seed: int, rough: bool = False) -> Scorer:
+        def squared_distances(points: np.ndarray) -> np.ndarray:
+            return np.asarray(np.sum(self._centred(belief, points) ** 2, axis=1))
+
+        # Runs that teach much move the mean to the truth, whose own distance is mere noise.
+        return GainScorer(belief, seed, rough, self.gain, squared_distances)
 
     def reach(self, belief: Belief, actions: Columns) -> Reach:
         sharp = self.scorer(belief, 0, rough=False)(actions).saturation.max() > 0.05
@@ -190,13 +202,14 @@ class SummedVariance(Criterion):
         slopes = around.jacobian(partial(self._values, belief, exact=True))
         if not (np.isfinite(slopes).all() and slopes.any()):
             raise NotGaussian("the target has no slope at some particles")
-        if not (around.frame.is_normal and is_constant(slopes)):
+        is_linear = around.frame.is_normal and is_constant(slopes)
+        if not is_linear:
             # A skewed quantity's variance is not that of its linearisation.
             linear = np.mean(np.sum((slopes @ around.roots) ** 2, axis=2), axis=0)
             slopes *= np.sqrt(self._variances(belief) / np.maximum(linear, 1e-300))[:, None]
-        slopes = np.asarray(
-            np.linalg.qr(slopes, mode="r")
-        )  # no more rows than latents, with the same sum
+        # These rows have the same sum of variances, and are no more than the latents.
+        slopes = np.asarray(np.linalg.qr(slopes[:1] if is_linear else slopes, mode="r"))
+        slopes = np.broadcast_to(slopes, (len(around.centres), *slopes.shape[1:]))
         return SummedLosses(
             around,
             around.roots[None],

@@ -136,6 +136,16 @@ def difference(both: Estimate, first: Estimate) -> Estimate:
     return replace(both.condensed(), value=value, unseen=np.hypot(both.se, first.se))
 
 
+def paired_se(one: Estimate, other: Estimate) -> float:
+    """Return the error that shared simulations leave in the difference between two figures.
+
+    It leaves out `unseen`, unless the figures have no influences by which to pair them.
+    """
+    if one.influence.size and one.influence.shape == other.influence.shape:
+        return float(np.linalg.norm(one.influence - other.influence))
+    return 0.0 if one is other else float(np.hypot(one.se[0], other.se[0]))
+
+
 def average(parts: Sequence[Estimate]) -> Estimate:
     """Average estimates of the same actions under independent conditions, such as outcomes."""
     return parts[0] if len(parts) == 1 else parts[0].mean_of(parts)

@@ -14,6 +14,7 @@ import numpy as np
 from pymc_infoplan.core.progress import progress
 from pymc_infoplan.core.runs import key, take
 from pymc_infoplan.errors import NoActionLeft
+from pymc_infoplan.estimators.estimate import paired_se
 from pymc_infoplan.search.choice import Choice
 from pymc_infoplan.search.design import Design, actions_of
 from pymc_infoplan.search.greedy import greedy_batches
@@ -30,8 +31,8 @@ from pymc_infoplan.valuation.valuer import ExchangeValuer, Valuer
 MAX_BATCH = 1536
 EXAMPLES = 16
 """How many candidates show what kind of problem this is."""
-RANKED = 32
-"""How many of the particles' best single runs the approximation is asked about."""
+RANKED, OWN_RANKED = 32, 4
+"""Single runs are compared at so many of the particles' best, and of the approximation's."""
 
 
 def choose(space: Space, back_ends: BackEnds) -> Design:
@@ -112,7 +113,7 @@ class _Finalists:
         with back_ends.trying_gaussian():
             valuer = back_ends.gaussian().for_search(self.space.some(64), self.space.count, size)
             picks = self._exchanged(valuer)
-            verdict, missed = back_ends.check(actions_of(picks)), self._overlooked()
+            verdict, missed = back_ends.check(actions_of(picks)), self._overlooked(picks)
             approximate = picks
         if approximate is None:
             return self._best_of(self._by_particles(None, missed), None)
@@ -127,13 +128,14 @@ class _Finalists:
             search = DesignSearch(valuer, self.space.rules, self.space.rng, advance)
             return self.space.exchanged(search)
 
-    def _overlooked(self) -> float:
+    def _overlooked(self, picks: Picks) -> float:
         """Return the share by which particles score some single run above the approximation."""
         if self.valuer.method == "gaussian":
             return 0.0
-        singles = self.singles
+        # The approximation's own first runs set its scale, and may be none of the particles' best.
+        singles, own = self.singles.including(picks[:OWN_RANKED], self.valuer)
         rows = np.argsort(-singles.utility, kind="stable")[:RANKED]
-        rows = rows[singles.utility[rows] > -np.inf]
+        rows = np.union1d(rows[singles.utility[rows] > -np.inf], [pick.index for pick in own])
         approximate = self.back_ends.gaussian().rough_gains(take(singles.table.columns, rows))
         return checks.overlooked(approximate, singles.estimate.take(rows))
 
@@ -178,7 +180,8 @@ class _Finalists:
         costs = np.array([sum(pick.cost for pick in picks) for picks in designs])
         values = np.array([figure.value[0] for figure in figures])
         # A search has reasons for its design, so a rival must be better by more than noise.
-        values[0] += figures[0].se[0] / 2 * (method == "particles")
+        if method == "particles":
+            values -= [paired_se(figures[0], figure) / 2 for figure in figures]
         net = back_ends.question.criterion.objective.net(values, costs)
         # A plain design must not win by holding runs that cost nothing and teach nothing.
         count = len(_distinct(searched))

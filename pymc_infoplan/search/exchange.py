@@ -66,7 +66,16 @@ class Draft:
     @property
     def value(self) -> float:
         """The value per unit cost."""
-        return self.pool.total / sum(pick.cost for pick in self.picks)
+        return self.pool.total / self._cost
+
+    @property
+    def _cost(self) -> float:
+        return sum(pick.cost for pick in self.picks)
+
+    def beats(self, other: "Draft", share: float) -> bool:
+        """Return whether this draft is better by more than a share of what is at stake."""
+        margin = (share * other.pool.stake + 1e-12 * other.pool.total) / other._cost
+        return self.value > other.value + margin
 
     def _with(self, pick: Pick) -> "Draft":
         return Draft(self.menu, self.pool.added(self.menu.place(pick)), (*self.picks, pick))
@@ -116,7 +125,7 @@ class Draft:
         if not callable(menu.rules.first.allowed):
             return greedy
         free = Draft(menu.blind(), self.pool, self.picks).filled()
-        if greedy.is_full and greedy.value >= (1 - WORTHWHILE) * free.value:
+        if greedy.is_full and not free.beats(greedy, WORTHWHILE):
             return greedy
         wanted, sweeps = (
             [menu.place(x) for x in free.improved().picks if not x.explored],
@@ -147,7 +156,7 @@ class Draft:
         both = [new, old]
         utility = PER_COST.weighed(gains[both], floor[both], costs[both], costs[free].max())
         values = (rest.pool.total + gains[both]) / (sum(x.cost for x in rest.picks) + costs[both])
-        if utility[0] > (1 + WORTHWHILE) * utility[1] and values[0] > (1 + 1e-9) * values[1]:
+        if utility[0] > (1 + WORTHWHILE) * utility[1] and values[0] > (1 + 1e-12) * values[1]:
             return rest._with(self.menu.pick(new, costs[new]))
         return self
 
@@ -177,7 +186,7 @@ class Draft:
             drafts.append(reduce(Draft._swapped, draft.picks[len(rest.picks) :], draft))
         full = [draft for draft in drafts if len(draft.picks) == len(self.picks)]
         best = max(full, key=lambda draft: draft.value)
-        return best if best.value > (1 + 1e-6) * self.value else self
+        return best if best.beats(self, 1e-6) else self
 
     def improved(self, passes: int = MAX_PASSES) -> "Draft":
         """Swap runs and reset whole plots, until that gains next to nothing."""
@@ -203,7 +212,7 @@ class Draft:
                 if not pick.explored and pick.index not in settled:
                     draft, old = draft._swapped(pick), draft
                     settled = settled | {pick.index} if draft is old else set()
-            if not draft.value > (1 + WORTHWHILE / 10) * before.value:
+            if not draft.beats(before, WORTHWHILE / 10):
                 break
         return self._or_better(draft)
 
@@ -227,7 +236,7 @@ class Draft:
             fruitless += 1
             if draft.is_full and (not rules.see_picks or self.menu.in_order(draft.picks)):
                 draft = draft._exchanged()
-                if draft.value > (1 + 1e-6) * best.value:
+                if draft.beats(best, 1e-6):
                     best, fruitless = draft, 0
             if fruitless == MAX_FRUITLESS:
                 break

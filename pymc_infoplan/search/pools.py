@@ -32,8 +32,8 @@ RESTART_WORK = 400_000
 """About how many microseconds are spent on random restarts."""
 FINALISTS = 3
 """The values of the shared inputs that get a full search."""
-SETTLED = 1e-4
-"""Rounds end when three of them gain less than this share."""
+PATIENCE, SETTLED = 3, 1e-4
+"""Rounds end when so many of them gain less than this share."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,10 +61,10 @@ class DesignSearch:
             raise dead_end(self.rules, len(draft.picks))
         finalists = []
         for draft, menu in drafts:
-            values = [draft.value]
-            while self._is_long(menu) and not self.settled(values):
+            latest, rounds = [draft], 0
+            while self._is_long(menu) and not self.settled(latest, rounds):
                 draft = self._from_table(menu, draft.picks, draft).improved()
-                values.append(draft.value)
+                latest, rounds = [*latest[-PATIENCE:], draft], rounds + 1
             finalists.append(draft.restarted(RESTART_WORK / 2 * (len(menus) > 1), self.rng))
             self.advance(0.5 / len(drafts))
         return max(finalists, key=lambda draft: draft.value)
@@ -136,13 +136,16 @@ class DesignSearch:
             if any(name in box.axes for name in values) and not self.start.is_noisy:
                 design.move_shared(box, values)
                 design.refine(0)
+            if self.rules.plots and not self.start.is_noisy:
+                design.recombine()
+                design.refine(0)
         return max((design.draft for design, _ in finalists), key=lambda draft: draft.value)
 
-    def settled(self, values: Sequence[float]) -> bool:
-        """Return whether to stop, given the design's value after each round."""
-        if len(values) > (NOISY_ROUNDS if self.start.is_noisy else MAX_ROUNDS):
+    def settled(self, latest: Sequence[Draft], rounds: int) -> bool:
+        """Return whether to stop after some rounds, given the last few drafts."""
+        if rounds >= (NOISY_ROUNDS if self.start.is_noisy else MAX_ROUNDS):
             return True
-        return len(values) > 3 and values[-1] <= (1 + SETTLED) * values[-4]
+        return len(latest) == PATIENCE + 1 and not latest[-1].beats(latest[0], SETTLED)
 
 
 class BoxDraft:
@@ -204,6 +207,9 @@ class BoxDraft:
     def _pooled(self, picks: Picks, more: np.ndarray) -> Draft:
         if self.rules.plots:
             more = self._for_plots(picks, more)
+        return self._drafted(picks, more)
+
+    def _drafted(self, picks: Picks, more: np.ndarray) -> Draft:
         self.unit, menu, picks = self._menu(self.box, picks, more)
         # The model need not hold where the rule allows no run.
         rows = menu.offer(())[0] | menu.offer(picks)[0] | menu.offer(picks[::2])[0]
@@ -212,11 +218,25 @@ class BoxDraft:
 
     def refine(self, share: float) -> None:
         """Exchange with points near the runs, until that gains no more."""
-        values = [self.draft.value]
-        while not self.search.settled(values):
+        latest, rounds = [self.draft], 0
+        while not self.search.settled(latest, rounds):
             self.draft = self._pooled(self.draft.picks, self._near()).improved(1)
-            values.append(self.draft.value)
-            self.search.advance(share / 2 ** (len(values) / 4) / 5)
+            latest, rounds = [*latest[-PATIENCE:], self.draft], rounds + 1
+            self.search.advance(share / 2 ** ((rounds + 1) / 4) / 5)
+
+    def recombine(self) -> None:
+        """Search again among mixtures of the runs' coordinates.
+
+        Whole plots split a pool into many small parts. A refined design shows the few values of
+        each input that matter, so that each part can hold most of their combinations.
+        """
+        own = self.unit[[pick.index for pick in self.draft.picks]]
+        sources = self.rng.integers(len(own), size=(2 * self.search.start.capacity, own.shape[1]))
+        for plots in self.rules.plots:
+            axes = np.flatnonzero(self.box.axes_of(plots.names))
+            sources[:, axes] = sources[:, axes[:1]]
+        mixtures = np.take_along_axis(own, sources, axis=0)
+        self.draft = self._drafted(self.draft.picks, mixtures).restarted(RESTART_WORK, self.rng)
 
     def _near(self) -> np.ndarray:
         """Propose points: steps of many lengths, and single coordinates set anew."""
@@ -236,7 +256,7 @@ class BoxDraft:
         if (ordered := menu.in_order(picks)) is None:
             return False
         draft = Draft.of(self.search.start, menu, ordered)
-        if better := draft.value >= (1 - 1e-9) * self.draft.value:
+        if better := not self.draft.beats(draft, 1e-9):
             self.box, self.unit, self.draft = box, unit, draft
         return better
 

@@ -22,9 +22,9 @@ SEEN_CANDIDATES = 512
 """About how many candidates are looked at, to find the latents that are the effects of blocks."""
 
 
-def compared(study: Study, view: View, tables: Mapping[Any, Any]) -> pd.DataFrame:
-    """Return the table for a call of `Planner.compare`."""
-    designs = {name: _evaluated(study, view, name, table) for name, table in tables.items()}
+def compared(study: Study, view: View, given: Mapping[Any, tuple[Any, Any]]) -> pd.DataFrame:
+    """Return the table for `Planner.compare`, from each design's table and its own costs."""
+    designs = {name: _evaluated(study, view, name, *x) for name, x in given.items()}
     _check_same_inputs(designs)
     first = next(iter(designs.values()))
     try:
@@ -57,9 +57,9 @@ def compared(study: Study, view: View, tables: Mapping[Any, Any]) -> pd.DataFram
     return pd.DataFrame(rows, pd.Index(list(designs), name="design", tupleize_cols=False))
 
 
-def _evaluated(study: Study, view: View, name: Any, table: Any) -> Design:
+def _evaluated(study: Study, view: View, name: Any, table: Any, costs: Any) -> Design:
     try:
-        design = evaluated(study, view, table, None)
+        design = evaluated(study, view, table, None, costs)
         check_design(study.problem.schema, design, study.criterion)
     except InfoplanError as error:
         raise type(error)(f"In the design {name!r}: {error}") from error

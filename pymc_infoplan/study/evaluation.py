@@ -1,5 +1,6 @@
 """Read a user's own design, price its runs, and score it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,10 @@ from pymc_infoplan.study.state import Purpose
 from pymc_infoplan.study.study import Study, View
 
 
-def evaluated(study: Study, view: View, design: Any, method: Any) -> Design:
-    """Return the design for a call of `Planner.evaluate`."""
+def evaluated(
+    study: Study, view: View, design: Any, method: Any, costs: Sequence[float] | None
+) -> Design:
+    """Return the design for a call of `Planner.evaluate`. Without `costs`, the study sets them."""
     table = _read(study, view, design)
     runs = [Run("", action_at(table.columns, i), {}, np.nan) for i in range(len(table.labels))]
     if table.carries:
@@ -28,9 +31,8 @@ def evaluated(study: Study, view: View, design: Any, method: Any) -> Design:
     picks: list[Pick] = []
     for index, (run, label) in enumerate(zip(runs, table.labels, strict=True)):
         ahead = study if study.spec.constraints.cost is None else study.ahead(picks)
-        picks.append(
-            Pick(index, dict(run.action), label, priced([run], ahead, view(ahead))[0].cost)
-        )
+        cost = priced([run], ahead, view(ahead))[0].cost if costs is None else costs[index]
+        picks.append(Pick(index, dict(run.action), label, cost))
     return evaluate(table, picks, study.back_ends(method, study.state.rng(Purpose.ASK)))
 
 

@@ -18,6 +18,7 @@ from scipy import optimize
 from pymc_infoplan.core.runs import Columns, distinct, key
 from pymc_infoplan.criteria.gaussian.covariances import SIGNS, Covariances
 from pymc_infoplan.criteria.scorer import Actions
+from pymc_infoplan.estimators.estimate import paired_se
 from pymc_infoplan.space.quotas import levels_of
 from pymc_infoplan.valuation.policy import SMALL_GAP, BackEnds, Verdict
 
@@ -30,9 +31,9 @@ MOST_COPIES, SMALLEST_PART = 8, 4
 def difference_se(first: Verdict, other: Verdict) -> float:
     """Return the standard error of the difference between two figures for one question."""
     one, two = first.estimate, other.estimate
-    if first.method != other.method or one.influence.shape != two.influence.shape:
+    if first.method != other.method or not (one.influence.size and two.influence.size):
         return float(np.hypot(one.se[0], two.se[0]))
-    paired = np.linalg.norm(two.influence - one.influence)
+    paired = paired_se(one, two)
     if first.method == "particles":
         return float(np.linalg.norm([paired, one.unseen[0], two.unseen[0]]))
     # The approximation errs in the same way for both designs, by a share of each figure.

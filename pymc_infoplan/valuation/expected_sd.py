@@ -20,6 +20,8 @@ from pymc_infoplan.valuation.fantasies import fantasy_posteriors
 from pymc_infoplan.valuation.gaussian import scoring_draws
 
 STUDIES, FANTASIES = 1024, 32
+MAX_ROUNDS, PRECISION = 6, 0.07
+"""Fantasies are drawn in rounds, until the mean of their sds has this relative error."""
 BLOCKS, BLOCK_DRAWS = 6, 512
 """A few draws, at which the design misses, give much of the mean. So several blocks are taken."""
 MIN_ESS = 12
@@ -83,7 +85,10 @@ def by_fantasies(belief: Belief, values: Values, actions: Actions, seed: int) ->
     # The sd of a quantity often depends on its value.
     first = centred(belief, values)[0][:, 0]
     with progress("Forecasting", FANTASIES, belief.settings.progressbar) as advance:
-        for later in fantasy_posteriors(belief, actions, FANTASIES, True, rng, first):
-            sds.append(values(later.particles.resampled(rng)[0]).std(axis=0))
-            advance(1)
+        for _ in range(MAX_ROUNDS):
+            for later in fantasy_posteriors(belief, actions, FANTASIES, True, rng, first):
+                sds.append(values(later.particles.resampled(rng)[0]).std(axis=0))
+                advance(len(sds) <= FANTASIES)
+            if np.all(np.std(sds, axis=0) <= PRECISION * np.sqrt(len(sds)) * np.mean(sds, axis=0)):
+                break
     return np.asarray(np.mean(sds, axis=0))

@@ -68,6 +68,10 @@ class Leverages(Pool):
         update = halves * draws * rank * (count * (size + 12 * rank) + 6 * size**2) / 1500
         return 200 + update + rank * count * self.candidates.start.work
 
+    @property
+    def stake(self) -> float:
+        return min(self.total, max(self.candidates.start.attainable - self.total, 0))
+
     def added(self, place: int) -> "Leverages":
         return self._changed(place, 1, (*self.places, place))
 

@@ -163,7 +163,8 @@ class BackEnds:
         runs = size + len(question.pending)
         if runs == 1 and self._is_small and question.criterion.scores_any_run:
             return True
-        if not question.pending and self._reach_for(some()) is Reach.DIRECT:
+        is_quick = self._is_small or question.criterion.scores_any_run
+        if is_quick and not question.pending and self._reach_for(some()) is Reach.DIRECT:
             return True
         # A batch's singles are only shown, so slow moves are not worth it for them.
         return self._fantasies_are_quick(some(), runs + 2 * (size > 1))

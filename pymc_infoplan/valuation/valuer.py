@@ -106,6 +106,14 @@ class Pool(ABC):
     def removed(self, place: int) -> "Pool": ...
 
     @property
+    def stake(self) -> float:
+        """The amount beside which a change of `total` is large or small.
+
+        Under a vague prior, any design removes nearly all of a variance. What is left then counts.
+        """
+        return self.total
+
+    @property
     def is_spent(self) -> bool:
         """Whether the runs teach so much that the gains of further ones cannot be seen."""
         return False

@@ -76,7 +76,7 @@ def test_bad_comparisons():
         (lambda: ip.compare_models(pair, {"a": 0.5, "c": 0.5}), "prior names"),
         (lambda: planner(ip.compare_models(pair), {"x": [1], "z": [1]}), "No model uses 'z'"),
         (lambda: planner(ip.compare_models(pair), {"x": [1]}, target="c"), "one scalar"),
-        (lambda: planner(ip.compare_models(pair), {"x": [1]}).to_model(), "one PyMC model"),
+        (lambda: planner(ip.compare_models(pair), {"x": [1]}).to_model(), "for each model"),
         (
             lambda: planner(
                 ip.compare_models({**pair, "b": polynomial(2, pm.Poisson)}), {"x": [1]}

@@ -356,7 +356,7 @@ def test_what_is_not_built_is_refused():
     with pytest.raises(ip.ModelError, match="has 3 for one action"):
         planner(line_model(), {"x": X}, likelihood=spectrum, discrepancy=True)
     rivals = ip.compare_models({"one": line_model(), "two": line_model(2)})
-    with pytest.raises(ip.OptionError, match="one PyMC model"):
+    with pytest.raises(ip.OptionError, match="cannot be used with rival models"):
         planner(rivals, {"x": X}, discrepancy=True)
     with pytest.raises(ip.OptionError, match="True, False or"):
         planner(line_model(), {"x": X}, discrepancy=0.5)

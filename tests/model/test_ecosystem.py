@@ -61,15 +61,15 @@ def test_bart_takes_a_fit_and_refuses_what_needs_a_density():
     study = planner(model, again, idata=idata, draws=200, chains=2)
     np.testing.assert_array_equal(study.posterior("f"), idata.posterior["f"])
     for options, message in [
-        ({"move": pm.NUTS}, "move= makes no sense"),
+        ({"move": pm.NUTS}, "move= cannot be used"),
         ({"discrepancy": True}, "discrepancy= cannot"),
         ({"idata": idata}, "ask for fewer"),
     ]:
         with pytest.raises(ip.OptionError, match=message):
             planner(model, again, **options)
-    with pytest.raises(ip.OptionError, match="no density"):
+    with pytest.raises(ip.OptionError, match="cannot be used with a model with BART"):
         study.ask(batch=2, method="gaussian")
-    with pytest.raises(ip.ModelError, match="too rough to compare"):
+    with pytest.raises(ip.OptionError, match="too rough to compare"):
         ip.compare_models({"a": model, "b": model})
 
 

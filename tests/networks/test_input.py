@@ -104,7 +104,7 @@ def test_planning_with_under_two_observational_rows_needs_a_prior(data, prior):
 
 @pytest.mark.parametrize("name", ["likelihood", "outcomes", "idata", "sampler", "move", "target"])
 def test_options_for_pymc_models_are_refused(name):
-    with pytest.raises(ip.InfoplanError, match=f"{name}= makes no sense for a gene network"):
+    with pytest.raises(ip.InfoplanError, match=f"{name}= cannot be used with a gene network"):
         ip.Planner(ip.GeneNetwork(ref.GENES, DATA), {"knockout": [None]}, **{name: "edges"})
 
 

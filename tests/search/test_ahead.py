@@ -233,7 +233,7 @@ def test_bad_options(forward, model):
         ({"horizon": 101}, "horizon"),
         ({"horizon": 0}, "horizon"),
         ({"batch": 101}, "limit"),
-        ({"per": {"t": 1}}, "per and shared"),
+        ({"per": {"t": 1}}, "cannot be used with a horizon beyond"),
         ({"carried": {"t": 1}}, "No input is an ip.Carry"),
     ]:
         with pytest.raises(ip.OptionError, match=message):

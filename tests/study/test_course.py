@@ -194,7 +194,7 @@ def test_evaluate_rolls_the_state_forward(walker):
 
 
 def test_a_state_that_needs_an_outcome_waits_for_it(machine):
-    with pytest.raises(ip.OptionError, match="A batch cannot be planned"):
+    with pytest.raises(ip.OptionError, match="batch= cannot be used with a Carry"):
         machine.ask(batch=2)
     machine.commit(plan := machine.ask())
     with pytest.raises(ip.OptionError, match="not told yet"):
@@ -293,7 +293,7 @@ def test_bad_carries(machine, track):
             machine.tell({"u": 0.0, "state": state}, [0.0, 0.0])
         with pytest.raises(ip.ActionError, match="state"):
             machine.ask(carried={"state": state})
-    with pytest.raises(ip.OptionError, match="Predictions needs"):
+    with pytest.raises(ip.OptionError, match="Predictions without inputs"):
         machine.ask(target=ip.Predictions())
     rooted = planner(track, WALK | {"at": ip.Carry(0.0, lambda a, y: np.sqrt(y["y"]))}, draws=100)
     with pytest.raises(ip.ActionError, match="next value of 'at'"):

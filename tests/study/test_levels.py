@@ -179,5 +179,5 @@ def test_bad_arguments(grown, given, message):
 
 def test_a_network_has_no_levels():
     network = ip.GeneNetwork(["a", "b"], prior=ip.NetworkPrior(centre=0, scale=1))
-    with pytest.raises(ip.OptionError, match="add_levels needs a planner for a PyMC model"):
+    with pytest.raises(ip.OptionError, match="cannot be used with a gene network"):
         planner(network, network.knockouts(), draws=20).add_levels(gene=["c"])

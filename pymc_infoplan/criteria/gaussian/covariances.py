@@ -167,6 +167,11 @@ class Covariances:
         """Whether the target has the same slopes at every draw. That of ``abs(a)`` has not."""
         return self.target is None or is_constant(self.around.jacobian(self.target))
 
+    @property
+    def attainable(self) -> float:
+        """The most that any runs could add."""
+        return np.inf
+
     def target_columns(self) -> np.ndarray:
         """Return which latents (D,) the target depends on."""
         if self.target is None:

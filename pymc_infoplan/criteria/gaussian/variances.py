@@ -6,6 +6,7 @@ g C g', and runs are worth the weighted fall in the losses.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -52,6 +53,10 @@ class SummedLosses(Covariances):
     @property
     def is_linear(self) -> bool:
         return is_constant(self.slopes.reshape(*self.slopes.shape[:2], -1).mT)
+
+    @cached_property
+    def attainable(self) -> float:
+        return float(self._losses(self.roots).mean(axis=0) @ self.shares)
 
     def target_columns(self) -> np.ndarray:
         return np.asarray(self.slopes.any(axis=(0, 2, 3)))

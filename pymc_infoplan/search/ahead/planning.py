@@ -150,8 +150,8 @@ class LookAhead:
         linked = (
             outlook.carries or outlook.candidates_after or rules.first.ordering or rules.see_picks
         )
-        # What earlier runs gave matters only if runs differ in cost.
-        if linked or self.first.explored or (outlook.earlier_cost and rules.first.cost is not None):
+        # With costs, a batch would keep dear runs that add much, and so miss the best rate.
+        if linked or self.first.explored or rules.first.cost is not None:
             return None
         horizon = self.search.horizon
         picks = (

@@ -189,7 +189,8 @@ def test_one_solution_serves_all_candidates(monkeypatch):
     assert study.diagnostics["resampled"].iloc[-1]
     monkeypatch.setattr(loops.Loop, "run", recording)
     study.ask()
-    assert [shape for shape in solved if shape[1] > 2] == [(1, 4000, 101)]
+    particles, tails = (shape for shape in solved if shape[1] > 2)
+    assert particles == (1, 4000, 101) and tails[::2] == (1, 101) and tails[1] < 400
 
 
 def on_a_grid(hours, doses):
