@@ -572,6 +572,8 @@ class Planner:
         >>> planner.history["y"].tolist()
         [1.5, 0.4]
         """
+        if isinstance(action, pd.DataFrame) and "run_id" in set(action.index.names) - set(action):
+            action = action.reset_index("run_id")
         with self._lock:
             study, is_file = self._study, isinstance(action, str | os.PathLike)
             if isinstance(action, Plan):

@@ -1,6 +1,5 @@
 """What ``target=`` takes beside names: an object that says what the study is for."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -62,8 +61,9 @@ def criterion_for(problem: Problem, target: Aim | Names, candidates: Table | Box
     """Return the criterion that ``target=`` sets."""
     if isinstance(target, Aim):
         return target._criterion(problem, candidates)
-    whole = problem.quantities.target(target) is None
-    return Information() if whole else TargetInformation(copy.copy(target))
+    if problem.quantities.target(target) is None:
+        return Information()
+    return TargetInformation(target if isinstance(target, str | None) else tuple(target))
 
 
 def features_of(target: Aim | Names) -> Features:

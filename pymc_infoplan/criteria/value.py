@@ -46,8 +46,6 @@ PRECISE = 0.035
 UPDATES, MAX_UPDATES = 12, 96
 """Updates are made so many at a time, until the loss is precise."""
 RARE_LOSS = 0.15
-TAIL_POINTS = 2**14
-"""How many points of the far tails are searched for a large loss."""
 COARSE = 0.03
 """From this correction for having few particles, a sharp outcome's `mi` is a lower bound."""
 
@@ -59,8 +57,14 @@ def with_rare_losses(belief: Belief, name: str) -> Belief:
     def widened() -> Particles:
         _, utilities, weights = utilities_of(belief, name)
         means = weights @ utilities
-        stake = lambda points: np.ptp(function(points) - means, axis=1)  # noqa: E731
-        return with_tails(belief, stake, TAIL_POINTS).particles
+
+        def surprise(values: np.ndarray) -> np.ndarray:
+            return np.asarray(np.ptp(values - means, axis=1))
+
+        # A loss counts beside how unsure the utilities are, and beside the best choice's lead.
+        unsure = np.quantile(surprise(utilities), 0.99, weights=weights, method="inverted_cdf")
+        usual = unsure + np.ptp(np.sort(means)[-2:]) or 1.0
+        return with_tails(belief, lambda points: surprise(function(points)) / usual).particles
 
     return belief.with_particles(belief.memo.derived("tails", name, widened))
 

@@ -10,8 +10,9 @@ and none otherwise. This needs no normalising constant. The shifted points then 
 particles that lie in the tails.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from pymc_infoplan.capabilities import (
 )
 from pymc_infoplan.core.resampling import systematic
 from pymc_infoplan.inference.belief import Belief
+from pymc_infoplan.inference.rare_losses import LARGE, SAMPLED, Stake, large_losses
 from pymc_infoplan.smc.modes import MAX_COLUMNS
 from pymc_infoplan.smc.particles import Particles
 from pymc_infoplan.smc.walk import Density
@@ -48,30 +50,21 @@ class WithTails:
     """(N,): which of `particles.flat` are those points."""
 
 
-def with_tails(
-    belief: Belief, stake: Callable[[np.ndarray], np.ndarray] | None = None, tried: int = KEPT
-) -> WithTails:
-    """Return the belief's particles with better tails, or as they are if they have no density.
+def with_tails(belief: Belief, stake: Stake | None = None) -> WithTails:
+    """Return the belief's particles with better tails, or as they are without a density.
 
-    `stake` says how much each of some points (N, D) matters, and is NaN where it is not defined.
-    Of the `tried` points, those with a high stake are more often kept, with a lower weight.
+    With a `stake`, further points stand for the event that it is very large.
     """
     particles = belief.particles
     spaces = spaces_of(belief.problem, belief.history)
     if not spaces or max(space.size for space in spaces) > MAX_COLUMNS:
         return WithTails(particles, np.zeros(len(particles.flat), dtype=bool))
     rng = np.random.default_rng(len(belief.history))
-    half = -(-tried // (2 * particles.chains))
+    each = 2 * -(-KEPT // (2 * particles.chains))
 
-    points, weights, bulk = _sample(particles, spaces, 2 * half, None, rng)
+    points, weights, bulk = _sample(particles, spaces, each, rng)
     if stake is not None:
-        # A loss may depend on a combination of many latents. The first points show on which.
-        with np.errstate(all="ignore"):
-            stakes = np.nan_to_num(stake(points.reshape(-1, points.shape[2])), posinf=0)
-        points, weights, bulk = _sample(
-            particles, spaces, 2 * half, _highest(particles, points, stakes), rng
-        )
-        points, weights = _thinned(points, weights, stake, 2 * -(-KEPT // (2 * particles.chains)))
+        points, weights, bulk = _with_losses(particles, spaces, stake, points, weights, bulk, rng)
     bulk *= (1 - weights.sum(axis=1, keepdims=True)) / bulk.sum(axis=1, keepdims=True)
 
     # Estimators take the two halves of a population to be alike, so each gets half of the tails.
@@ -90,49 +83,57 @@ def with_tails(
 
 
 @np.errstate(all="ignore")
-def _thinned(
-    points: np.ndarray, weights: np.ndarray, stake: Callable[[np.ndarray], np.ndarray], count: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return `count` of each population's points, weighted so that sums stay unbiased."""
+def _with_losses(
+    particles: Particles,
+    spaces: Sequence[Stratum],
+    stake: Stake,
+    points: np.ndarray,
+    weights: np.ndarray,
+    bulk: np.ndarray,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the results of `_sample`, in which a sample of large losses replaces any others."""
     stakes = stake(points.reshape(-1, points.shape[2])).reshape(weights.shape)
     weights = np.where(np.isfinite(stakes), weights, 0.0)
-    at_stake = weights * np.nan_to_num(stakes, posinf=0)
-    chances = sum(np.nan_to_num(x / x.sum(axis=1, keepdims=True)) for x in (weights, at_stake))
-    chances = np.where(weights.any(axis=1, keepdims=True), chances, 1.0)
-    chances /= chances.sum(axis=1, keepdims=True)
-    kept = np.arange(len(points))[:, None], systematic(chances, count, np.full(len(points), 0.5))
-    return points[kept], weights[kept] / (count * chances[kept])
-
-
-def _highest(particles: Particles, points: np.ndarray, stakes: np.ndarray) -> np.ndarray:
-    """Return for each stratum the mean (K, D) of its points of highest stake."""
-    means = []
-    for stratum in range(len(particles.strata)):
+    each = 2 * max(SAMPLED // (2 * particles.chains), 1)
+    losses = np.repeat(particles.points[:, :1], each, axis=1)
+    chances = np.zeros(losses.shape[:2])
+    for stratum, space in enumerate(spaces):
         rows = particles.stratum(stratum)
-        own = stakes.reshape(points.shape[:2])[rows]
-        means.append(points[rows][own >= own.max() / 2].mean(axis=0))
-    return np.array(means)
+        draws = rng.permutation(particles.equalised(rows, rng).reshape(-1, points.shape[2]))
+        own_stake = partial(_in_stratum, stake, draws[0], space.columns)
+        found = large_losses(draws[:, space.columns], space.density, own_stake, rng)
+        if found is None:
+            continue
+        dealt = np.resize(np.arange(SAMPLED), (len(rows), each))
+        losses[rows, :, space.columns] = found[0][dealt]
+        chances[rows] = found[1][dealt] * SAMPLED / each
+        weights[rows] *= stakes[rows] < LARGE
+        own = particles.points[rows].reshape(-1, points.shape[2])
+        bulk[rows] *= ~(stake(own) >= LARGE).reshape(len(rows), -1)
+    if not chances.any():
+        return points, weights, bulk
+    return np.hstack([points, losses]), np.hstack([weights, chances]), bulk
+
+
+def _in_stratum(stake: Stake, point: np.ndarray, columns: slice, own: np.ndarray) -> np.ndarray:
+    """Return the stakes of points that are given by the columns of one point's stratum."""
+    points = np.tile(point, (len(own), 1))
+    points[:, columns] = own
+    return stake(points)
 
 
 def _sample(
-    particles: Particles,
-    spaces: Sequence[Stratum],
-    count: int,
-    towards: np.ndarray | None,
-    rng: np.random.Generator,
+    particles: Particles, spaces: Sequence[Stratum], count: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return `count` tail points for each population, their weights, and the particles' weights.
-
-    One of the directions is `towards` a point (K, D) for each stratum, if those are given.
-    """
+    """Return `count` tail points for each population, their weights, and the particles' weights."""
     bulk = np.exp(particles.log_weights)
     points = np.repeat(particles.points[:, :1], count, axis=1)
     weights = np.zeros(points.shape[:2])
     for stratum, space in enumerate(spaces):
         rows = particles.stratum(stratum)
         own = particles.points[rows][..., space.columns]
-        criterion = None if towards is None else towards[stratum, space.columns]
-        found = _shifted(own, bulk[rows], space.density, count, criterion, rng)
+        found = _shifted(own, bulk[rows], space.density, count, rng)
         points[rows, :, space.columns], weights[rows], bulk[rows] = found
     return points, weights, bulk
 
@@ -143,13 +144,12 @@ def _shifted(
     weights: np.ndarray,
     density: Density,
     count: int,
-    towards: np.ndarray | None,
     rng: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Do as `_sample`, for the populations (C, n, D) of one stratum."""
     chains, _, columns = points.shape
     flat = points.reshape(-1, columns)
-    events = _RareEvents(flat, weights.ravel() / chains, density, towards, rng)
+    events = _RareEvents(flat, weights.ravel() / chains, density, rng)
     sources = rng.permutation(systematic(weights.ravel(), chains * count, rng.random()))
     start = flat[sources]
     if not len(events.shifts):
@@ -178,7 +178,6 @@ class _RareEvents:
         points: np.ndarray,
         weights: np.ndarray,
         density: Density,
-        towards: np.ndarray | None,
         rng: np.random.Generator,
     ) -> None:
         self.centre = weights @ points
@@ -192,8 +191,6 @@ class _RareEvents:
         if len(axes) > 1:
             axes = np.concatenate([axes, rng.standard_normal((OBLIQUE, len(sd))) * ordered])
         axes /= np.where(ordered, sd, 1.0)
-        if towards is not None and len(axes) > 1:
-            axes[-1] = np.linalg.lstsq(covariance, (towards - self.centre) * ordered)[0]
         lengths = np.sqrt(np.sum(axes @ covariance * axes, axis=1))
         axes = axes[lengths > 0] / lengths[lengths > 0, None]
         self.axes = np.concatenate([axes, -axes])

@@ -148,10 +148,11 @@ class Draft:
         return draft
 
     def _swapped(self, pick: Pick) -> "Draft":
-        rest, old = self._without(pick), self.menu.place(pick)
-        free, costs = self.menu.offer(rest.picks)
+        old = self.menu.place(pick)
+        free, costs = self.menu.offer([x for x in self.picks if x is not pick])
         if not free[old]:  # later picks rest on it
             return self
+        rest = self._without(pick)
         new, (gains, floor) = rest._best(costs, free), rest.pool.gains
         both = [new, old]
         utility = PER_COST.weighed(gains[both], floor[both], costs[both], costs[free].max())
@@ -159,6 +160,26 @@ class Draft:
         if utility[0] > (1 + WORTHWHILE) * utility[1] and values[0] > (1 + 1e-12) * values[1]:
             return rest._with(self.menu.pick(new, costs[new]))
         return self
+
+    def _worth_swapping(self) -> Picks:
+        """Return the picks that a swap may improve.
+
+        Most swaps gain nothing. Where whole plots leave each run few rivals, one look shows that.
+        """
+        menu, picks = self.menu, self.picks
+        if menu.rules.see_picks or not menu.rules.plots:
+            return picks
+        offers = [menu.offer([x for x in picks if x is not pick]) for pick in picks]
+        places = np.array([menu.place(pick) for pick in picks])
+        rivals = [
+            np.r_[place, np.flatnonzero(x[0])] for place, x in zip(places, offers, strict=True)
+        ]
+        among = np.array([np.resize(x, max(map(len, rivals))) for x in rivals])
+        if (gains := self.pool.gains_without(places, among)) is None:
+            return picks
+        rates = gains / offers[0][1][among]
+        hopes = rates.max(axis=1) - (1 + WORTHWHILE) * rates[:, 0]
+        return [picks[i] for i in np.argsort(-hopes) if hopes[i] > 0]
 
     def _plots(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield the candidates (A,) in each whole plot that has runs, and all their settings."""
@@ -208,7 +229,7 @@ class Draft:
             passes = min(passes, NOISY_SWAPS // len(self.picks))
         for _ in range(passes):
             before = draft
-            for pick in before.picks:
+            for pick in before._worth_swapping():
                 if not pick.explored and pick.index not in settled:
                     draft, old = draft._swapped(pick), draft
                     settled = settled | {pick.index} if draft is old else set()
@@ -231,7 +252,9 @@ class Draft:
         free, costs = self.menu.offer(())
         if self.is_noisy or np.ptp([*costs[free], *(pick.cost for pick in self.picks)]) > 0:
             return self
-        for _ in range(int(work / (step * (4 * rules.size + 8)))):
+        # With whole plots most swaps are screened out, and a design has many more local optima.
+        steps = 8 if rules.plots else 4 * rules.size + 8
+        for _ in range(int(work / (step * steps))):
             draft = best._shaken(rng)._filled(lambda _, free, costs: any_of(rng, free))
             fruitless += 1
             if draft.is_full and (not rules.see_picks or self.menu.in_order(draft.picks)):
@@ -240,7 +263,7 @@ class Draft:
                     best, fruitless = draft, 0
             if fruitless == MAX_FRUITLESS:
                 break
-        return best.improved() if rules.plots else best
+        return best.improved() if rules.plots and best is not self else best
 
     def _shaken(self, rng: np.random.Generator) -> "Draft":
         """Remove some runs at random: all, a few, or those of one or two whole plots."""

@@ -82,7 +82,9 @@ class DesignSearch:
         return picks
 
     def _is_long(self, menu: Menu) -> bool:
-        return bool(menu.possible[menu.rows].sum() > max(self.start.capacity, 2 * self.rules.size))
+        return bool(
+            menu.possible[menu.rows].sum() > max(self.start.whole_table, 2 * self.rules.size)
+        )
 
     def _from_table(self, menu: Menu, picks: Picks, last: Draft | None = None) -> Draft:
         """Return these picks in a new pool, and as many more as are allowed."""

@@ -75,6 +75,11 @@ class Gaussian(ExchangeValuer):
         return Gaussian(question, covariances).after(question.pending)
 
     @property
+    def whole_table(self) -> int:  # type: ignore[override]
+        """A linear model needs one draw, which leaves time for more candidates."""
+        return self.capacity * (4 if len(self.covariances.around.centres) == 1 else 1)
+
+    @property
     def can_be_rough(self) -> bool:
         return len(self.covariances.around.centres) > MIN_DRAWS
 

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_infoplan.criteria.gaussian.covariances import SIGNS, Covariances
+from pymc_infoplan.criteria.gaussian.covariances import MAX_ELEMENTS, SIGNS, Covariances
 from pymc_infoplan.valuation.valuer import ExchangeValuer, Pool
 
 SHARP = 1e6
@@ -80,18 +80,28 @@ class Leverages(Pool):
         others.remove(place)
         return self._changed(place, -1, tuple(others))
 
+    def gains_without(self, places: np.ndarray, among: np.ndarray) -> np.ndarray | None:
+        rows, start = self.candidates.rows, self.candidates.start
+        draws, size, rank, count = rows.shape
+        # Leverages from the start cost D times as much as their update, for each candidate.
+        if among.shape[1] * size > 4 * count or among.size * draws * size * rank > MAX_ELEMENTS / 8:
+            return None
+        # The n designs lie side by side, as if they were more draws.
+        roots = np.tile(self.roots, (1, len(places), 1, 1))
+        removed = np.moveaxis(rows[..., places], 3, 0).reshape(-1, size, rank)
+        if (updated := _updated(roots, removed, -1)) is None:
+            return None
+        rests = start.side_by_side(
+            updated[0].reshape(len(roots), len(places), *self.roots.shape[1:])
+        )
+        own = np.moveaxis(rows[..., among], 3, 0).reshape(-1, size, rank, among.shape[1])
+        return np.asarray(rests.each(own).reshape(len(places), draws, -1).mean(axis=1))
+
     def _changed(self, place: int, sign: int, places: tuple[int, ...]) -> "Leverages":
-        rows, roots = self.candidates.rows, self.roots
-        changes, gains = [], np.zeros(roots.shape[:2])
-        for row in np.moveaxis(rows[..., place], 2, 0):
-            white = row[:, None] @ roots
-            factor = 1 + sign * (white @ white.mT)
-            if not (factor.min() > 1 / SHARP and factor.max() < SHARP):
-                return Leverages.of(self.candidates, places)
-            change, root = roots @ white.mT, np.sqrt(factor)
-            roots = roots - (sign * change / (root * (1 + root))) * white
-            changes.append((change / root).mT)
-            gains += np.log(root[..., 0, 0])
+        rows = self.candidates.rows
+        if (updated := _updated(self.roots, rows[..., place], sign)) is None:
+            return Leverages.of(self.candidates, places)
+        roots, changes, gains = updated
         total = self.total + _mean(self.candidates.start.taught(self.roots, roots, gains))
         products = np.concatenate(changes, axis=2) @ rows.reshape(*rows.shape[:2], -1)
         products = products.reshape(self.leverages.shape)
@@ -114,6 +124,26 @@ class Leverages(Pool):
         index, counts = np.unique(self.places, return_counts=True)
         blocks = [(lambda: self.candidates.rows[..., index], counts)]
         return _mean(self.candidates.start.after_blocks(blocks)[1])
+
+
+def _updated(
+    roots: np.ndarray, factors: np.ndarray, sign: int
+) -> tuple[np.ndarray, list[np.ndarray], np.ndarray] | None:
+    """Add or remove a run with the factors (S, D, r), unless it is too sharp for that.
+
+    Return the new roots, the changes of rank one, and the gains.
+    """
+    changes, gains = [], np.zeros(roots.shape[:2])
+    for row in factors.transpose(2, 0, 1):
+        white = row[:, None] @ roots
+        factor = 1 + sign * (white @ white.mT)
+        if not (factor.min() > 1 / SHARP and factor.max() < SHARP):
+            return None
+        change, root = roots @ white.mT, np.sqrt(factor)
+        roots = roots - (sign * change / (root * (1 + root))) * white
+        changes.append((change / root).mT)
+        gains += np.log(root[..., 0, 0])
+    return roots, changes, gains
 
 
 def _mean(gains: np.ndarray) -> float:

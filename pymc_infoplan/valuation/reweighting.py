@@ -48,7 +48,7 @@ class Reweighting(ExchangeValuer):
     """Of the next run's outcomes. Candidates are tried with those of the seed before the first."""
     first_seed: int
 
-    capacity = 128
+    capacity = whole_table = 128
     is_noisy = True
 
     @classmethod

@@ -73,6 +73,8 @@ class ExchangeValuer(Valuer):
 
     capacity: int
     """The most candidates that a pool should hold."""
+    whole_table: int
+    """The longest table that is searched as one pool."""
     is_noisy: bool
     """Whether totals are too rough to tell similar designs apart, so that polishing is in vain."""
 
@@ -104,6 +106,13 @@ class Pool(ABC):
 
     @abstractmethod
     def removed(self, place: int) -> "Pool": ...
+
+    def gains_without(self, places: np.ndarray, among: np.ndarray) -> np.ndarray | None:
+        """Return what the candidates `among` (n, m) would add in place of each of n runs.
+
+        The answer is None unless it is much quicker than removing the runs one by one.
+        """
+        return None
 
     @property
     def stake(self) -> float:

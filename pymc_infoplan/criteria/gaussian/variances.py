@@ -16,6 +16,9 @@ from pymc_infoplan.criteria.gaussian.covariances import MAX_ELEMENTS, Covariance
 from pymc_infoplan.estimators.estimate import Estimate, concatenate
 from pymc_infoplan.inference.gaussian import is_constant
 
+IN_CACHE = 2**16
+"""Draws are taken together as long as they give no more numbers than this."""
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SummedLosses(Covariances):
@@ -69,17 +72,18 @@ class SummedLosses(Covariances):
         runs = _whitened(self.roots[0], rows, noisy=True)
         quantities = _whitened(self.roots[0], self.slopes, noisy=self.loss is None)
         draws, size, rank, count = runs.shape
-        gains = []
-        for draw in range(draws):
-            products = runs[draw].reshape(size, -1).T @ quantities[draw].reshape(size, -1)
-            explained = np.square(products, out=products).reshape(rank, count, -1).sum(axis=0)
+        runs, numbers = runs.reshape(draws, size, -1).mT, quantities.reshape(draws, size, -1)
+        gains, step = [], max(IN_CACHE // (rank * count * numbers.shape[2]), 1)
+        for part in (slice(first, first + step) for first in range(0, draws, step)):
+            products = np.square(runs[part] @ numbers[part])
+            explained = products.reshape(len(products), rank, count, -1).sum(axis=1)
             if self.loss is None:
                 logs = np.log1p(-np.minimum(explained, 1 - 1e-15))
                 gains.append(logs @ np.tile(self.shares / -2, quantities.shape[2]))
             else:
-                left = np.sum(quantities[draw, :, 0] ** 2, axis=0)
+                left = np.sum(quantities[part, :, :1] ** 2, axis=1)
                 gains.append((self.loss(left) - self.loss(left - explained)) @ self.shares)
-        return np.array(gains)
+        return np.concatenate(gains)
 
     def additions(self, rows: np.ndarray, leverages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         gains = np.maximum(self.each(rows).mean(axis=0), 0)
