@@ -67,8 +67,8 @@ def never(*args, **kwargs):
         (network, KNOCKOUTS, {"target": ip.Variance()}, "target= .* a gene network"),
         (network, KNOCKOUTS, {"discrepancy": True}, "discrepancy= .* a gene network"),
         (rivals, PLAIN, {"target": ip.Variance()}, "ip.Variance without a target .* rival models"),
-        (rivals, PLAIN, {"target": ["a", "b"]}, "several continuous numbers .* rival models"),
-        (rivals, PLAIN, {"target": ip.Variance(["a", "b"])}, "several .* rival models"),
+        (rivals, PLAIN, {"target": ["a", "b"]}, "one scalar"),
+        (rivals, PLAIN, {"target": ip.Variance(["a", "b"])}, "one scalar"),
         (rivals, PLAIN, {"estimator": ip.NestedEstimator()}, "NestedEstimator .* rival models"),
         (
             line,

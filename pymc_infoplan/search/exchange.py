@@ -28,6 +28,8 @@ NOISY_SWAPS = 48
 """With noisy gains, swaps help only a small design, so no more than this many are tried."""
 MAX_FRUITLESS = 40
 """The random restarts in a row that may fail to gain."""
+PLOT_RESTARTS = 32
+"""The most restarts with whole plots."""
 FEWER = 0.75
 """The share of its groups that a more concentrated design keeps."""
 PER_COST = Objective()
@@ -85,8 +87,9 @@ class Draft:
         return Draft(self.menu, self.pool.removed(self.menu.place(pick)), others)
 
     def _best(self, costs: np.ndarray, free: np.ndarray) -> int:
-        utility = PER_COST.weighed(*self.pool.gains, costs, costs[free].max())
-        return int(np.argmax(np.where(free, utility, -np.inf)))
+        among = np.flatnonzero(free)
+        utility = PER_COST.weighed(*self.pool.gains_of(among), costs[among], costs[among].max())
+        return int(among[np.argmax(utility)])
 
     def filled(self) -> "Draft":
         """Add the best runs, until the batch is full or nothing is allowed."""
@@ -153,10 +156,12 @@ class Draft:
         if not free[old]:  # later picks rest on it
             return self
         rest = self._without(pick)
-        new, (gains, floor) = rest._best(costs, free), rest.pool.gains
-        both = [new, old]
-        utility = PER_COST.weighed(gains[both], floor[both], costs[both], costs[free].max())
-        values = (rest.pool.total + gains[both]) / (sum(x.cost for x in rest.picks) + costs[both])
+        among = np.flatnonzero(free)
+        gains, floor = rest.pool.gains_of(among)
+        utility = PER_COST.weighed(gains, floor, costs[among], costs[among].max())
+        both = [np.argmax(utility), np.searchsorted(among, old)]
+        new, utility = int(among[both[0]]), utility[both]
+        values = (rest.pool.total + gains[both]) / (rest._cost + costs[among[both]])
         if utility[0] > (1 + WORTHWHILE) * utility[1] and values[0] > (1 + 1e-12) * values[1]:
             return rest._with(self.menu.pick(new, costs[new]))
         return self
@@ -167,17 +172,20 @@ class Draft:
         Most swaps gain nothing. Where whole plots leave each run few rivals, one look shows that.
         """
         menu, picks = self.menu, self.picks
-        if menu.rules.see_picks or not menu.rules.plots:
+        if menu.rules.see_picks or menu.tally is None or not menu.tally.plots:
             return picks
-        offers = [menu.offer([x for x in picks if x is not pick]) for pick in picks]
         places = np.array([menu.place(pick) for pick in picks])
-        rivals = [
-            np.r_[place, np.flatnonzero(x[0])] for place, x in zip(places, offers, strict=True)
-        ]
+        # Runs of one cell leave the same rivals, unless candidates are used up.
+        kinds = menu.tally.cells[menu.rows[places]] if menu.rules.first.repeat else places
+        offered = {}
+        for kind, pick in dict(zip(kinds, picks, strict=True)).items():
+            free, costs = menu.offer([x for x in picks if x is not pick])
+            offered[kind] = np.flatnonzero(free)
+        rivals = [np.append(x, offered[kind]) for x, kind in zip(places, kinds, strict=True)]
         among = np.array([np.resize(x, max(map(len, rivals))) for x in rivals])
         if (gains := self.pool.gains_without(places, among)) is None:
             return picks
-        rates = gains / offers[0][1][among]
+        rates = gains / costs[among]
         hopes = rates.max(axis=1) - (1 + WORTHWHILE) * rates[:, 0]
         return [picks[i] for i in np.argsort(-hopes) if hopes[i] > 0]
 
@@ -252,9 +260,10 @@ class Draft:
         free, costs = self.menu.offer(())
         if self.is_noisy or np.ptp([*costs[free], *(pick.cost for pick in self.picks)]) > 0:
             return self
-        # With whole plots most swaps are screened out, and a design has many more local optima.
-        steps = 8 if rules.plots else 4 * rules.size + 8
-        for _ in range(int(work / (step * steps))):
+        count = int(work / (step * (4 * rules.size + 8)))
+        if rules.plots and not rules.see_picks:  # most swaps are screened out
+            count = min(int(work / (step * 8)), PLOT_RESTARTS)
+        for _ in range(count):
             draft = best._shaken(rng)._filled(lambda _, free, costs: any_of(rng, free))
             fruitless += 1
             if draft.is_full and (not rules.see_picks or self.menu.in_order(draft.picks)):

@@ -183,7 +183,7 @@ class BoxSpace(Space):
 
     def best(self, valuer: Valuer, objective: Objective, picks: Picks) -> tuple[Choice, Pick]:
         if self.rules.plots:  # a climb would leave the setting of a plot
-            table, picks = located(self.spread_over(picks), picks)
+            table, picks = located(self._sample(picks, LISTED), picks)
             menu = Menu(table, self.rules)
             return TableSpace(menu, [menu], self.rng).best(valuer, objective, picks)
         explore = self._explores()
@@ -213,9 +213,13 @@ class BoxSpace(Space):
         return search.in_box(self.box, self._landmarks).concentrated().picks
 
     def spread_over(self, picks: Picks) -> Table:
+        return self._sample(picks, max(BOX_POOL, 8 * self.rules.size))
+
+    def _sample(self, picks: Picks, count: int) -> Table:
         shared = {name: pick.action[name] for pick in picks[:1] for name in self.rules.shared}
-        region = self.rules.region(self.box.fixed(shared), ())
-        table = region.table(region.sample(max(BOX_POOL, 8 * self.rules.size), self.rng))
+        later = picks if len(picks) < self.rules.size else ()
+        region = self.rules.region(self.box.fixed(shared), later)
+        table = region.table(region.sample(count, self.rng))
         columns, held = dict(table.columns), [stack([pick.action]) for pick in picks]
         for plots in self.rules.plots:
             both = {x: np.concatenate([*(y[x] for y in held), columns[x]]) for x in columns}

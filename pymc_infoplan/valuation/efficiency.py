@@ -81,9 +81,9 @@ def _value_of_copies(
     root = np.asarray(np.linalg.qr(start.roots[0][:, common].mT, mode="r")).mT
     whitening = np.linalg.inv(root)
     axes, shrunk, _ = np.linalg.svd(whitening @ later.roots[0][:, common], full_matrices=False)
-    factors = np.zeros((*start.roots.shape[1:3], common.sum(), 1))
+    factors = np.zeros((*start.roots.shape[1:3], common.sum()))
     added = np.sqrt(np.maximum(shrunk**-2 - 1, 0))
-    factors[:, common, :, 0] = whitening.mT @ axes * added[:, None]
+    factors[:, common] = whitening.mT @ axes * added[:, None]
 
     def value(copies: float) -> float:
         gains = start.after_rows(factors * np.sqrt(copies))[1]

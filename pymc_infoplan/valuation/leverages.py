@@ -80,6 +80,12 @@ class Leverages(Pool):
         others.remove(place)
         return self._changed(place, -1, tuple(others))
 
+    def gains_of(self, among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows = self.candidates.rows
+        if 4 * len(among) > rows.shape[3]:
+            return super().gains_of(among)
+        return self._covariances.additions(rows[..., among], self.leverages[..., among])
+
     def gains_without(self, places: np.ndarray, among: np.ndarray) -> np.ndarray | None:
         rows, start = self.candidates.rows, self.candidates.start
         draws, size, rank, count = rows.shape

@@ -107,6 +107,11 @@ class Pool(ABC):
     @abstractmethod
     def removed(self, place: int) -> "Pool": ...
 
+    def gains_of(self, among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return `gains` for the candidates at some places."""
+        gains, floor = self.gains
+        return gains[among], floor[among]
+
     def gains_without(self, places: np.ndarray, among: np.ndarray) -> np.ndarray | None:
         """Return what the candidates `among` (n, m) would add in place of each of n runs.
 
