@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from pymc_infoplan.core.display import figure
+from pymc_infoplan.core.display import figure, with_error
 from pymc_infoplan.core.files import as_path
 from pymc_infoplan.core.runs import Run, Runs, as_frame, described, length, plain, stack
 from pymc_infoplan.criteria import decision
@@ -338,9 +338,9 @@ class Plan:
         return plot_plan(self._choice, self._criterion, self._runs, per_cost, ax)
 
     def _headline(self) -> str:
-        amount = f"{'at least ' * self.saturated}{figure(self.mi, 3)} ± {figure(self.se, 2)} nats"
+        amount = f"{'at least ' * self.saturated}{with_error(self.mi, self.se, 3)} nats"
         if self._has_value:
-            amount = f"worth {figure(self.value)} ± {figure(self.value_se, 2)}"
+            amount = f"worth {with_error(self.value, self.value_se)}"
         amount += f" at a cost of {figure(self.cost)}" * self._origin.has_costs
         amount += " (Gaussian approximation)" * (self.method == "gaussian")
         if len(self._runs) > 1:
@@ -478,7 +478,8 @@ def uncertainty(plan: Plan) -> pd.DataFrame | None:
         return None
     deviations, weights = centred(belief, values)
     table = plan.expected_sd.to_frame()
-    table.insert(0, "present_sd", np.sqrt(weights @ deviations**2))
+    # Particles give no more than two digits of it.
+    table.insert(0, "present_sd", [float(f"{x:.2g}") for x in np.sqrt(weights @ deviations**2)])
     return table
 
 

@@ -188,10 +188,6 @@ class Quantities(ABC):
     """What a study without a target learns about, in words."""
 
     @abstractmethod
-    def description(self) -> str:
-        """Return the model and its priors as text, for a report."""
-
-    @abstractmethod
     def target(self, names: str | Sequence[str] | None) -> Target | None:
         """Return the target that ``target=names`` means, or None if that is the whole particle."""
 
@@ -322,6 +318,10 @@ class Problem(ABC):
 
         A saved study records it, so it should change whenever the problem does.
         """
+
+    @abstractmethod
+    def description(self) -> str:
+        """Return the model and its priors as text, for a report."""
 
     def start(self, size: Size, rng: np.random.Generator, progressbar: bool) -> np.ndarray:
         """Return the first points of a study."""

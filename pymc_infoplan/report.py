@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_infoplan.core.display import figure
+from pymc_infoplan.core.display import figure, with_error
 from pymc_infoplan.core.files import has_content, replace_bytes
 from pymc_infoplan.criteria.aim import question_of
 from pymc_infoplan.errors import FileError
@@ -120,7 +120,7 @@ def _table(table: pd.DataFrame, digits: int = 4) -> str:
 
 def _model(study: Study) -> str:
     problem, state = study.problem, study.state
-    return f"<pre>{escape(problem.quantities.description())}</pre>" + _paragraph(
+    return f"<pre>{escape(problem.description())}</pre>" + _paragraph(
         f"The model came with {_count(problem.observations, 'observation')}. Since then the study "
         f"has had results from {_count(len(study.belief.history), 'run')}, and it is waiting for "
         f"{len(state.pending):,}. The design allows for all of them."
@@ -147,14 +147,11 @@ def _design(plan: Plan) -> str:
 def _expected(plan: Plan) -> str:
     bound = "at least " if plan.saturated else ""
     text = (
-        f"The expected information is {bound}{figure(plan.mi, 3)} nats, with a standard error of "
-        f"{figure(plan.se, 2)}. Each 0.69 nats is as much as halving one standard deviation."
+        f"The expected information is {bound}{with_error(plan.mi, plan.se, 3)} nats. Each 0.69 "
+        "nats is as much as halving one standard deviation, and any ± is a standard error."
     )
     if hasattr(plan, "value"):
-        text += (
-            f" The expected value, in the terms of the question, is {figure(plan.value)}, with a "
-            f"standard error of {figure(plan.value_se, 2)}."
-        )
+        text += f" The expected value of the runs is {with_error(plan.value, plan.value_se)}."
     if origin_of(plan).has_costs:
         text += f" The cost is {figure(plan.cost)}."
     if plan.method == "gaussian":
@@ -167,15 +164,13 @@ def _comparison(table: pd.DataFrame) -> str:
     rows = {}
     for name, title in COMPARED.items():
         if name in table and table[name].notna().any():
-            rows[title] = table[name].map(figure)
-            if (error := "se" if name == "mi" else f"{name}_se") in table:
-                rows[title] += " ± " + table[error].map(lambda x: figure(x, 2))
+            errors = table.get("se" if name == "mi" else f"{name}_se", [0.0] * len(table))
+            rows[title] = pd.Series(map(with_error, table[name], errors), table.index)
     rows |= {f"Expected sd of {x[3:]}": table[x] for x in table.columns if x.startswith("sd_")}
     return _paragraph(
         "The efficiency of a design is the number of copies of this plan that would do as well, so "
         "a design below 1 is worse. Differences are from this plan. All designs are scored on the "
-        "same simulations, so a difference is known better than either figure. Each ± is a "
-        "standard error."
+        "same simulations, so a difference is known better than either figure."
     ) + _table(pd.DataFrame(rows).T.rename_axis(columns=None))
 
 

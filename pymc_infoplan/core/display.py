@@ -15,6 +15,13 @@ def figure(value: float, digits: int = 4) -> str:
     return f"{value:.{digits}g}"
 
 
+def with_error(value: float, se: float, digits: int = 4) -> str:
+    """Return a number with its standard error, unless that is too small to touch its digits."""
+    if se < 10.0 ** -(digits + 1) * abs(value) or se == 0:
+        return figure(value, digits)
+    return f"{figure(value, digits)} ± {figure(se, 2)}"
+
+
 def array_text(array: np.ndarray, digits: int = 4) -> str:
     """Return an array on one line, in which a matrix is a list of its rows."""
     text = np.array2string(

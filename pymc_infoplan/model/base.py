@@ -274,6 +274,17 @@ class BaseProblem(Problem, HasProcess):
             return None
         return Process(functools.partial(rows.moments, [*self.own, *history]), rows.noise)
 
+    def description(self) -> str:
+        model = unpickled(self._pickled)
+        variables = [*model.free_RVs, *model.deterministics, *model.observed_RVs, *model.potentials]
+        lines = [getattr(x, "str_repr", lambda x=x: x.name)() for x in variables]
+        if (function := self.setup.likelihood) is not None:
+            name = getattr(function, "__name__", "")
+            lines.append(f"New outcomes follow the function {name} that was given as likelihood=.")
+        if self.parts.added:
+            lines.append("A smooth unknown function is added to the mean, as a discrepancy.")
+        return "\n".join(lines)
+
     def log_prior(self, points: np.ndarray) -> np.ndarray:
         return self._density(()).value(points[None])[0]
 

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
-from pymc.printing import str_for_model
 
 from pymc_infoplan.capabilities import (
     OfOneModel,
@@ -60,15 +59,6 @@ class ModelQuantities(Quantities, OfOneModel):
 
     def choices(self, name: str) -> tuple[pd.Index, Callable[[np.ndarray], np.ndarray]]:
         return choices_of(self.latents, name)
-
-    def description(self) -> str:
-        model = self.latents.model
-        lines = str_for_model(model).splitlines()
-        if unlisted := [x for x in self.parts.outcome_names if x not in model.named_vars]:
-            lines += [
-                f"{name}: an outcome, whose distribution is set by each run" for name in unlisted
-            ]
-        return "\n".join(lines)
 
     def data(self) -> tuple[xr.Dataset, xr.Dataset]:
         model = self.latents.model

@@ -75,6 +75,14 @@ class NetworkProblem(Problem):
         samples, done = self.samples.joined(self._told(history)), self.schema.interventions(actions)
         return NetworkPredictive(self.schema.outcome_names, self.prior, samples, points, done)
 
+    def description(self) -> str:
+        genes = ", ".join(self.schema.outcome_names)
+        return (
+            f"A linear Gaussian network, without cycles, of {genes}.\n"
+            f"The levels have the prior centres {array_text(np.asarray(self.prior.centre))}, and "
+            f"the scales {array_text(np.asarray(self.prior.scale))}."
+        )
+
     def log_prior(self, points: np.ndarray) -> np.ndarray:
         # Without data all allowed graphs score alike, so two made-up rows expose the prior, and
         # a count of what the rules allow exposes a change that no particle breaks.
@@ -113,14 +121,6 @@ class NetworkQuantities(Quantities):
         self.problem, self.genes = problem, problem.schema.outcome_names
 
     subject = "the network's edges"
-
-    def description(self) -> str:
-        prior = self.problem.prior
-        return (
-            f"A linear Gaussian network, without cycles, of {', '.join(self.genes)}.\n"
-            f"The levels have the prior centres {array_text(prior.centre)}, and the scales "
-            f"{array_text(np.asarray(prior.scale))}."
-        )
 
     def target(self, names: str | Sequence[str] | None) -> None:
         return None

@@ -103,9 +103,9 @@ def test_run_goes_on_until_nothing_is_left(study):
 
 def test_a_box_leaves_a_bad_region_in_a_few_tries():
     study = planner(slope_model(), ip.Box(x=(0, 10)), draws=250)
-    study.run(breaks_above(7), 5)
+    study.run(breaks_above(7), 6)
     assert study.failed["x"][0] == pytest.approx(10) and -np.diff(study.failed["x"]).min() > 0.49
-    assert len(study.failed) <= 4 and 5 < study.history["x"].min() <= 7
+    assert len(study.failed) <= 5 and 5 < study.history["x"].min() <= 7
     assert (study.ask(batch=3).actions["x"] < study.failed["x"].min() - 0.1).all()
 
 

@@ -188,6 +188,13 @@ class Comparison(Problem, HasDensity, TakesLevels):
             ]
         )
 
+    def description(self) -> str:
+        chances = np.exp(self.strata)
+        return "\n\n".join(
+            f"{name}, with a probability of {chance:.3g} before any run:\n{member.description()}"
+            for (name, member), chance in zip(self.members.items(), chances, strict=True)
+        )
+
     def log_prior(self, points: np.ndarray) -> np.ndarray:
         values = self.strata[points[:, 0].astype(int)]
         for member, block, rows in self.split(points):

@@ -35,9 +35,6 @@ class ComparisonQuantities(Quantities):
 
     subject = "which of the models is right"
 
-    def description(self) -> str:
-        return "\n\n".join(f"{x}:\n{y.quantities.description()}" for x, y in self.members.items())
-
     def target(self, names: str | Sequence[str] | None) -> Target:
         names = [MODEL] if names is None else [names] if isinstance(names, str) else list(names)
         if names == [MODEL]:

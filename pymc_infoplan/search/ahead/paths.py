@@ -135,7 +135,10 @@ class Paths:
         # A state of several numbers is sorted along a new direction at each step.
         points = features({name: np.nan_to_num(x) for name, x in states.items()})
         direction = np.random.default_rng(depth).standard_normal(points.shape[1])
-        order = np.argsort((points @ direction).reshape(-1, count), axis=1, kind="stable")
+        # Each action has its own scale, so that its paths do not depend on the other actions.
+        points = points.reshape(-1, count, points.shape[1])
+        points = points / np.maximum(points.std(axis=1, keepdims=True), 1e-9)
+        order = np.argsort(points @ direction, axis=1, kind="stable")
         rows = np.arange(len(order))
         return take(states, rows * count + order[rows, (quantiles * count).astype(int)])
 
