@@ -5,6 +5,7 @@ cd examples/benchmarks && python ablations.py boxes batches sequences
 
 import argparse
 import contextlib
+import functools
 import time
 import warnings
 from unittest import mock
@@ -27,13 +28,20 @@ def unchanged(self, *_):
 
 def boxes():
     """The chosen action's exact score, as a share of the best."""
-    for name, make in boxes_problems.PROBLEMS.items():
+
+    @functools.cache
+    def prepared(name):
+        problem = boxes_problems.PROBLEMS[name]()
+        options = problem.options | QUIET
+        return problem, ip.Planner(problem.model, problem.box, **options, random_seed=0)
+
+    def share(name):
+        problem, planner = prepared(name)
+        return problem.exact(planner.ask().action["x"]) / problem.best
+
+    for name in boxes_problems.PROBLEMS:
         if name not in ("nuisance", "heavy_tails", "readings", "contrast_200", "peak_200"):
-            problem = make()
-            planner = ip.Planner(
-                problem.model, problem.box, **problem.options | QUIET, random_seed=0
-            )
-            yield name, lambda x=problem, y=planner: x.exact(y.ask().action["x"]) / x.best
+            yield name, functools.partial(share, name)
 
 
 def batches():
