@@ -360,7 +360,7 @@ class Planner:
             ``{"heat": "plot"}``. Those values are chosen too.
         blocks
             Inputs whose runs stay together in the order of carrying out. The blocks of `shared`
-            always do.
+            do too. Of two that cross, the second stays together only within the first.
         shuffle
             Put the runs, and the blocks, in random order, unless their order has a meaning.
         method
@@ -534,7 +534,14 @@ class Planner:
                 )
             with recorded_warnings(warnings):
                 comparison = self._compared(study, {THIS_PLAN: plan, **against}, origin.target)
-        write_report(file, plan, study, comparison, list(dict.fromkeys(warnings)))
+        then, standing = self._view(study), {}
+        if hasattr(then, "model_probabilities"):
+            standing["The models' probabilities before these runs:"] = (
+                then.model_probabilities.to_frame()
+            )
+        if hasattr(then, "decision"):
+            standing["The choices as they stand before these runs:"] = then.decision
+        write_report(file, plan, study, standing, comparison, list(dict.fromkeys(warnings)))
 
     def _view(self, study: Study) -> "Planner":
         return self if study is self._study else with_study(self, study)

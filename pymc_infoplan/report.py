@@ -9,6 +9,7 @@ import io
 import platform
 import reprlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from html import escape
 from importlib import metadata
 from pathlib import Path
@@ -17,12 +18,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_infoplan.core.display import figure, with_error
+from pymc_infoplan.core.display import cell_text, figure, with_error
 from pymc_infoplan.core.files import has_content, replace_bytes
-from pymc_infoplan.criteria.aim import question_of
-from pymc_infoplan.errors import FileError
+from pymc_infoplan.core.runs import plain
+from pymc_infoplan.criteria.aim import predictions_in, question_of
+from pymc_infoplan.criteria.predictions.target import left_out
+from pymc_infoplan.errors import FileError, InfoplanError
 from pymc_infoplan.plan import Plan, origin_of, uncertainty
 from pymc_infoplan.plots.markup import table_html
+from pymc_infoplan.space.box import Box
+from pymc_infoplan.space.quotas import levels_of
 from pymc_infoplan.study.state import seed_from
 from pymc_infoplan.study.study import Study
 
@@ -39,6 +44,8 @@ pre { background: #f5f5f5; padding: 0.7rem; white-space: pre-wrap; }
 img { max-width: 100%; width: 40rem; }
 tr, img { break-inside: avoid; }
 """
+LISTED, MOST_ROWS = 12, 40
+"""How many values of an input are listed, and how many unknowns are summarised."""
 NO_WARNINGS = "The planner has given no warnings since it was made or loaded."
 COMPARED = {
     "runs": "Runs",
@@ -79,12 +86,20 @@ def check_path(path: Path) -> None:
 
 
 def write_report(
-    path: Path, plan: Plan, study: Study, comparison: pd.DataFrame | None, warnings: Sequence[str]
+    path: Path,
+    plan: Plan,
+    study: Study,
+    standing: Mapping[str, pd.DataFrame],
+    comparison: pd.DataFrame | None,
+    warnings: Sequence[str],
 ) -> None:
-    """Write the page for a plan, given the study as it was when the plan was made."""
+    """Write the page for a plan, given the study as it was when the plan was made.
+
+    `standing` has tables about that study by caption, such as the models' probabilities.
+    """
     sections = {
-        "The question": _paragraph(question_of(study.spec.target, study.problem)),
-        "The model and its priors": _model(study),
+        "The question": _question(study),
+        "The model and its priors": _model(study, standing),
         "The design": _design(plan),
         "What it is expected to teach": _expected(plan),
         "Beside other designs": "" if comparison is None else _comparison(comparison),
@@ -118,12 +133,44 @@ def _table(table: pd.DataFrame, digits: int = 4) -> str:
     return f'<div class="table">{table_html(table, None, digits)}</div>'
 
 
-def _model(study: Study) -> str:
+def _question(study: Study) -> str:
+    target, candidates = study.spec.target, study.own_candidates
+    text = question_of(target, study.problem)
+    if averaged := left_out(predictions_in(target), study.example):
+        text += f" Each prediction is made for every {' and '.join(averaged)}."
+    if isinstance(candidates, Box):
+        return _paragraph(f"{text} The planner's candidates are {candidates!r}.")
+    inputs = []
+    for name, column in candidates.columns.items():
+        first = np.unique(levels_of(candidates.columns, [name]), return_index=True)[1]
+        values = [cell_text(plain(column[row])) for row in first[:LISTED]]
+        more = f", and {len(first) - LISTED:,} more" if len(first) > LISTED else ""
+        inputs.append(f"{name}: {', '.join(values)}{more}")
+    count = _count(len(candidates.labels), "candidate")
+    return _paragraph(f"{text} The planner has {count}, with these values:") + _list(inputs)
+
+
+def _model(study: Study, standing: Mapping[str, pd.DataFrame]) -> str:
     problem, state = study.problem, study.state
-    return f"<pre>{escape(problem.description())}</pre>" + _paragraph(
-        f"The model came with {_count(problem.observations, 'observation')}. Since then the study "
-        f"has had results from {_count(len(study.belief.history), 'run')}, and it is waiting for "
-        f"{len(state.pending):,}. The design allows for all of them."
+    known = [
+        f"the model's own {_count(problem.observations, 'observation')}"
+        * bool(problem.observations),
+        _count(len(study.belief.history), "finished run") * bool(study.belief.history),
+        _count(len(state.pending), "pending run") * bool(state.pending),
+    ]
+    text = " and ".join(filter(None, known))
+    tables = dict(standing)
+    with suppress(InfoplanError):  # a network or a comparison has no such variables
+        labels, values = problem.quantities.elements(None)
+        draws = values(study.belief.particles.shuffled(np.random.default_rng(0), 4000))
+        summary = np.quantile(draws, [0.5, 0.03, 0.97], axis=0).T
+        table = pd.DataFrame(summary, labels, ["median", "3%", "97%"])
+        some = f" the first {MOST_ROWS} of" * (len(labels) > MOST_ROWS)
+        tables[f"What is believed before these runs, about{some} the unknowns:"] = table[:MOST_ROWS]
+    return (
+        f"<pre>{escape(problem.description())}</pre>"
+        + _paragraph(f"The design allows for {text}.") * bool(text)
+        + "".join(_paragraph(title) + _table(table, 3) for title, table in tables.items())
     )
 
 
@@ -148,7 +195,8 @@ def _expected(plan: Plan) -> str:
     bound = "at least " if plan.saturated else ""
     text = (
         f"The expected information is {bound}{with_error(plan.mi, plan.se, 3)} nats. Each 0.69 "
-        "nats is as much as halving one standard deviation, and any ± is a standard error."
+        "nats is as much as halving one standard deviation, or settling an even bet. Any ± is a "
+        "standard error."
     )
     if hasattr(plan, "value"):
         text += f" The expected value of the runs is {with_error(plan.value, plan.value_se)}."
@@ -167,11 +215,18 @@ def _comparison(table: pd.DataFrame) -> str:
             errors = table.get("se" if name == "mi" else f"{name}_se", [0.0] * len(table))
             rows[title] = pd.Series(map(with_error, table[name], errors), table.index)
     rows |= {f"Expected sd of {x[3:]}": table[x] for x in table.columns if x.startswith("sd_")}
-    return _paragraph(
-        "The efficiency of a design is the number of copies of this plan that would do as well, so "
-        "a design below 1 is worse. Differences are from this plan. All designs are scored on the "
-        "same simulations, so a difference is known better than either figure."
-    ) + _table(pd.DataFrame(rows).T.rename_axis(columns=None))
+    text = (
+        "Differences are from this plan. All designs are scored on the same simulations, so a "
+        "difference is known better than either figure."
+    )
+    if "Efficiency" in rows:
+        text += (
+            " The efficiency of a design is the number of copies of this plan that would do as "
+            "well, so a design below 1 is worse."
+        )
+    if np.isinf(table["efficiency"]).any():
+        text += " It is inf where no number of copies would."
+    return _paragraph(text) + _table(pd.DataFrame(rows).T.rename_axis(columns=None))
 
 
 def _provenance(plan: Plan, study: Study) -> str:

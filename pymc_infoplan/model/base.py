@@ -36,6 +36,7 @@ from pymc_infoplan.estimators.predictive.base import Predictive
 from pymc_infoplan.model.centring import centring_charts
 from pymc_infoplan.model.experiment.effects import ADVICE
 from pymc_infoplan.model.graph.evaluate import ONE_AT_A_TIME
+from pymc_infoplan.model.graph.formula_text import model_text
 from pymc_infoplan.model.graph.latents import constant_value
 from pymc_infoplan.model.graph.rewriting import depends
 from pymc_infoplan.model.graph.snapshot import unpickled
@@ -275,9 +276,7 @@ class BaseProblem(Problem, HasProcess):
         return Process(functools.partial(rows.moments, [*self.own, *history]), rows.noise)
 
     def description(self) -> str:
-        model = unpickled(self._pickled)
-        variables = [*model.free_RVs, *model.deterministics, *model.observed_RVs, *model.potentials]
-        lines = [getattr(x, "str_repr", lambda x=x: x.name)() for x in variables]
+        lines = [model_text(unpickled(self._pickled))]
         if (function := self.setup.likelihood) is not None:
             name = getattr(function, "__name__", "")
             lines.append(f"New outcomes follow the function {name} that was given as likelihood=.")

@@ -79,6 +79,7 @@ class NetworkProblem(Problem):
         genes = ", ".join(self.schema.outcome_names)
         return (
             f"A linear Gaussian network, without cycles, of {genes}.\n"
+            f"It came with {len(self.samples.levels):,} samples.\n"
             f"The levels have the prior centres {array_text(np.asarray(self.prior.centre))}, and "
             f"the scales {array_text(np.asarray(self.prior.scale))}."
         )

@@ -200,10 +200,10 @@ class BoxDraft:
             return unit[len(held) :]
 
         found = [aligned(own, self.rng.permutation(points), PLOT_SETTINGS)]
-        shared = box.axes_of([name for plots in self.rules.plots for name in plots.names])
-        for _ in range(OTHER_SETTINGS if picks else 0):
+        # Plots that cross, as rows and columns do, can only be reset one kind at a time.
+        for plots in self.rules.plots * (OTHER_SETTINGS if picks else 0):
             steps = 10 ** self.rng.uniform(-2, 0.3, (len(own), 1)) * self.rng.normal(size=own.shape)
-            found.append(aligned(own[:0], own + shared * steps, 1))
+            found.append(aligned(own[:0], own + box.axes_of(plots.names) * steps, 1))
         return np.concatenate(found)
 
     def _pooled(self, picks: Picks, more: np.ndarray) -> Draft:

@@ -319,18 +319,19 @@ class Menu:
 
 
 def dead_end(rules: Rules, picks: int) -> NoActionLeft:
-    """Return the error for a batch that the user's function ended early."""
+    """Return the error for a batch that the rules ended early."""
+    notes = [f" per asks for {quota}." for quota in rules.quotas]
+    notes += [f" shared says that {plots}." for plots in rules.plots]
     if (ordering := rules.first.ordering) is not None:
         return NoActionLeft(
             f"Only {picks} more runs were found that are allowed and whose {ordering.name!r} "
-            f"rises: too few for a batch of {rules.size}."
+            f"rises: too few for a batch of {rules.size}.{''.join(notes)}"
         )
-    advice = "Loosen per or shared."
-    if rules.see_picks or not (rules.quotas or rules.plots):
-        advice = "The function `allowed` finds the earlier picks in planner.pending."
+    if rules.see_picks or not notes:
+        notes.append(" The function `allowed` finds the earlier picks in planner.pending.")
     return NoActionLeft(
         f"After {picks} picks no candidate is allowed and left, and no other way was found to "
-        f"fill a batch of {rules.size}. {advice}"
+        f"fill a batch of {rules.size}.{''.join(notes)}"
     )
 
 

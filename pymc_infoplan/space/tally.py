@@ -65,6 +65,15 @@ class Tally:
             free &= (owed if all_are_owed else room)[count.codes[rows]] > 0
         return free
 
+    def deadline(self, picks: Sequence[int], ranks: np.ndarray) -> float:
+        """Return the highest rank that a pick may have, if ranks rise and some runs are owed."""
+        latest = [np.inf]
+        for count in self._counts:
+            last = np.full(len(count.least), -np.inf)
+            np.maximum.at(last, count.codes, ranks)
+            latest += last[count.left(list(picks))[0] > 0].tolist()
+        return min(latest)
+
     def _in_their_plots(self, picks: Sequence[int], rows: np.ndarray) -> np.ndarray:
         """Return which candidates have the setting of their plot, or are in one that has none."""
         picks, free = list(picks), np.ones(len(rows), dtype=bool)

@@ -8,7 +8,8 @@ import pandas as pd
 
 from pymc_infoplan.core.combinations import Feature
 from pymc_infoplan.core.runs import key, length, take
-from pymc_infoplan.criteria.aim import shown_by
+from pymc_infoplan.criteria.aim import predictions_in, shown_by
+from pymc_infoplan.criteria.predictions.target import left_out
 from pymc_infoplan.errors import ActionError, InfoplanError, OptionError, listed
 from pymc_infoplan.search.design import Design, actions_of
 from pymc_infoplan.study.columns import check_design
@@ -37,6 +38,7 @@ def compared(study: Study, view: View, given: Mapping[Any, tuple[Any, Any]]) -> 
     some = np.random.default_rng(0).permutation(length(study.example))[:SEEN_CANDIDATES]
     candidates = take(study.example, some)
 
+    averaged = left_out(predictions_in(study.spec.target), candidates)
     rows = []
     for design in designs.values():
         is_first = _content(design) == _content(first)
@@ -50,7 +52,7 @@ def compared(study: Study, view: View, given: Mapping[Any, tuple[Any, Any]]) -> 
         row["efficiency"] = 1.0 if has_copies else np.nan
         if has_copies and not is_first:
             pair = actions_of(first.picks), actions_of(design.picks)
-            row["efficiency"] = efficiency(back_ends, *pair, candidates)
+            row["efficiency"] = efficiency(back_ends, *pair, candidates, averaged)
         if labels:
             row |= {f"sd_{x}": sd for x, sd in zip(labels, design.expected_sd(values), strict=True)}
         rows.append(row)

@@ -10,13 +10,15 @@ by c J, and the efficiency of B is the c at which the criterion has B's value. W
 Without that approximation, whole copies and parts of A are valued, and c is interpolated.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import replace
 
 import numpy as np
 from scipy import optimize
 
 from pymc_infoplan.core.runs import Columns, distinct, key
 from pymc_infoplan.criteria.gaussian.covariances import SIGNS, Covariances
+from pymc_infoplan.criteria.gaussian.variances import SummedLosses
 from pymc_infoplan.criteria.scorer import Actions
 from pymc_infoplan.estimators.estimate import paired_se
 from pymc_infoplan.space.quotas import levels_of
@@ -42,12 +44,25 @@ def difference_se(first: Verdict, other: Verdict) -> float:
     return float(np.linalg.norm([paired, two.unseen[0] - one.unseen[0], scaled]))
 
 
-def efficiency(back_ends: BackEnds, first: Actions, other: Actions, candidates: Columns) -> float:
-    """Return how many copies of the first design would do as well as the other, or NaN."""
+def efficiency(
+    back_ends: BackEnds,
+    first: Actions,
+    other: Actions,
+    candidates: Columns,
+    averaged: Collection[str],
+) -> float:
+    """Return how many copies of the first design would do as well as the other, or NaN.
+
+    Predictions that are `averaged` over an index are taken as those for a typical level of it.
+    """
     with back_ends.trying_gaussian():
         start = back_ends.gaussian().covariances
         tables = [candidates, *(table for table, _ in distinct([*first, *other]))]
-        fresh = np.any([_block_effects(start, table) for table in tables], axis=0)
+        if averaged and isinstance(start, SummedLosses):
+            effects = np.any([_block_effects(start, x, averaged) for x in tables], axis=0)
+            typical = ~(effects | _spreads(start) & effects.any())
+            start = replace(start, slopes=start.slopes * typical[:, None, None])
+        fresh = np.any([_block_effects(start, table, table) for table in tables], axis=0)
         fresh &= ~start.target_columns()
         verdicts = [back_ends.check(actions) for actions in (first, other)]
         if fresh.any() or all(
@@ -58,11 +73,11 @@ def efficiency(back_ends: BackEnds, first: Actions, other: Actions, candidates: 
     return _interpolated(back_ends, first, other)
 
 
-def _block_effects(start: Covariances, actions: Columns) -> np.ndarray:
-    """Return which latents (D,) bear on one level of an index alone, where several levels do."""
+def _block_effects(start: Covariances, actions: Columns, inputs: Collection[str]) -> np.ndarray:
+    """Return which latents (D,) bear on one level of an input alone, where several levels do."""
     found = np.zeros(start.roots.shape[2], dtype=bool)
     touched = start.some(slice(2)).rows(actions).any(axis=(0, 2))
-    for name in (name for name, column in actions.items() if column.dtype.kind != "f"):
+    for name in (x for x in inputs if x in actions and actions[x].dtype.kind != "f"):
         codes = levels_of(actions, [name])
         lowest = np.where(touched, codes, len(codes)).min(axis=1)
         own = lowest == np.where(touched, codes, -1).max(axis=1)
@@ -70,13 +85,24 @@ def _block_effects(start: Covariances, actions: Columns) -> np.ndarray:
     return found
 
 
+def _spreads(start: Covariances) -> np.ndarray:
+    """Return which latents (D,) set the spread of some effects."""
+    size = start.roots.shape[2]
+    if start.spreads is None:
+        return np.zeros(size, dtype=bool)
+    return np.asarray(np.abs(start.spreads.axes).reshape(-1, size).max(axis=0) > 1e-6)
+
+
 def _value_of_copies(
     start: Covariances, actions: Actions, common: np.ndarray
 ) -> Callable[[float], float]:
     """Return the criterion as a function of the number of copies, which share some latents."""
+    # The blocks' spread is taken as known at each draw. Its slopes are those of one set of blocks,
+    # and would tie the copies' effects together.
+    unknown = ~_spreads(start) | start.target_columns() | common.all()
     later = start
     for table, repeats in distinct(actions):
-        later = later.after_rows(start.rows(table) * np.sqrt(repeats))[0]
+        later = later.after_rows(start.rows(table) * unknown[:, None, None] * np.sqrt(repeats))[0]
     # Against their present covariance, that of the common latents shrinks by `shrunk` squared.
     root = np.asarray(np.linalg.qr(start.roots[0][:, common].mT, mode="r")).mT
     whitening = np.linalg.inv(root)

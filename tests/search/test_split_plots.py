@@ -184,3 +184,23 @@ def test_predictions_average_over_an_index_that_they_leave_out(baking):
     assert values[0] == pytest.approx(values[1])
     with pytest.raises(ip.ActionError, match="time"):
         baking.ask(target=ip.Predictions(inputs[["heat"]]))
+
+
+def test_a_strip_plot_in_a_box_is_the_orthogonal_one():
+    with pm.Model() as model:
+        a, b = pm.Data("a", np.zeros(0)), pm.Data("b", np.zeros(0))
+        rows, columns = (pm.Normal(f"of_{x}", shape=2)[pm.Data(x, np.zeros(0, int))] for x in "rc")
+        mean = pm.Normal("beta", 0, 10, shape=4) @ pm.math.stack([1 + 0 * a, a, b, a * b])
+        pm.Normal("y", mean + rows + columns, observed=np.zeros(0))
+    box = ip.Box(r=[0, 1], c=[0, 1], a=(-1, 1), b=(-1, 1))
+    planner = ip.Planner(model, box, target="beta", random_seed=1, **QUIET)
+    runs = planner.ask(batch=4, per={("r", "c"): (1, 1)}, shared={"a": "r", "b": "c"}).actions
+    corners = list(itertools.product([-1, 1], repeat=2))
+    np.testing.assert_allclose(sorted(zip(runs["a"], runs["b"], strict=True)), corners, atol=0.01)
+
+
+def test_an_ordered_batch_does_not_pass_a_time_that_it_owes():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("slope") * pm.Data("t", np.zeros(0)), observed=np.zeros(0))
+    planner = ip.Planner(model, {"t": np.arange(1.0, 31)}, ordered="t", random_seed=1, **QUIET)
+    assert list(planner.ask(batch=4, per={"t": {1: (1, 1)}}).actions["t"]) == [1, 28, 29, 30]

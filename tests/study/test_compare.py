@@ -130,6 +130,7 @@ def test_a_report_is_whole_and_keeps_text_as_text(planner, curve, tmp_path):
     assert [link[:22] for link in page.links] == ["data:image/png;base64,"]
     for text in [NAME, *DAYS, *plan.actions["run_id"], f"{efficiency:.4g}", "Normal(0, 100)"]:
         assert text in page.text
+    assert "y ~ Normal(b[0] + b[1] * x + b[2] * (x ** 2) + u[day], 1)" in page.text
     for text in ["random_seed=12345", pm.__version__, "per={'day': (2, 2)}", "within each day"]:
         assert text in page.text
 
@@ -174,3 +175,16 @@ def test_the_course_keeps_its_width_until_a_table_is_told(planner):
     band = study.plot("b[1]")[-2].collections[0].get_paths()[0]
     assert band.contains_point((7.5, 150)) and not band.contains_point((8.2, 10))
     pyplot.close("all")
+
+
+def test_copies_have_their_own_blocks_under_an_unknown_spread_and_for_predictions():
+    with pm.Model(coords={"days": DAYS}) as model:
+        x, day = pm.Data("x", np.zeros(0)), pm.Data("day", np.zeros(0, int))
+        effect = pm.HalfNormal("spread", 2) * pm.Normal("u", dims="days")[day]
+        b = pm.Normal("b", 0, 10, shape=2)
+        pm.Normal("y", b[0] + b[1] * x + effect, 1, observed=np.zeros(0))
+    study = ip.Planner(model, ip.grid(day=DAYS, x=[-1.0, 1.0]), random_seed=1, **QUIET)
+    twice = pd.DataFrame({"day": np.repeat(DAYS, 3), "x": np.repeat([-1.0, 1, -1, 1], 3)})
+    for target in ("b", ip.Variance(ip.Predictions({"x": [-1.0, 1.0]}))):
+        table = study.compare({"once": twice[:6], "twice": twice}, target=target)
+        assert table["efficiency"]["twice"] == pytest.approx(2, abs=0.02)

@@ -149,13 +149,23 @@ def weighted_inputs(
     return take(columns, weights > 0), weights[weights > 0]
 
 
+def left_out(target: Aim | None, candidates: Columns) -> list[str]:
+    """Return the candidates' inputs over which a target's predictions are averaged, if any."""
+    inputs = target._inputs if isinstance(target, Predictions) else None
+    return [] if inputs is None else _lacking(inputs, candidates)
+
+
+def _lacking(inputs: Table | Box, candidates: Columns) -> list[str]:
+    given = inputs.columns if isinstance(inputs, Table) else Ranges.of(inputs).names
+    return [name for name in candidates if name not in (*given, MEASURE, ROW)]
+
+
 def _levels_left_out(problem: Problem, inputs: Table | Box, candidates: Table | Box) -> Columns:
     """Return the candidates' distinct values of the indices that the inputs lack."""
-    given = inputs.columns if isinstance(inputs, Table) else Ranges.of(inputs).names
     example = (
         candidates.columns if isinstance(candidates, Table) else Ranges.of(candidates).example()
     )
-    lacking = [name for name in example if name not in (*given, MEASURE, ROW)]
+    lacking = _lacking(inputs, example)
     names = [name for name in lacking if _is_index(problem.schema, take(example, slice(1)), name)]
     if not names:
         return {}

@@ -164,7 +164,11 @@ class Branches:
         if self._counts:
             both = {x: np.concatenate([*(y[x] for y in earlier), chosen[x]]) for x in chosen}
             rows = len(steps) + np.arange(len(free))
-            free &= Tally(rules.size, rules.quotas, rules.plots, both).open(range(len(steps)), rows)
+            tally, taken = Tally(rules.size, rules.quotas, rules.plots, both), range(len(steps))
+            free &= tally.open(taken, rows)
+            if constraints.ordering is not None:
+                ranks = constraints.ordering.ranks(both)
+                free &= ranks[rows] <= tally.deadline(taken, ranks)
         costs, chosen = constraints.costs(seen, free)[order], take(chosen, order)
         each = np.tile(free[order], (len(steps[0].costs) if steps else 1, 1))
         if steps and (ordering := constraints.ordering) is not None:
