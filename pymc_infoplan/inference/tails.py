@@ -39,6 +39,8 @@ OBLIQUE = 16
 """The random directions that are tried, both ways, beside each column's own."""
 KEPT = 512
 """The number of tail points."""
+TRIED = 32
+"""With a stake, this many are tried for each that is kept."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,8 +64,12 @@ def with_tails(belief: Belief, stake: Stake | None = None) -> WithTails:
     rng = np.random.default_rng(len(belief.history))
     each = 2 * -(-KEPT // (2 * particles.chains))
 
-    points, weights, bulk = _sample(particles, spaces, each, rng)
-    if stake is not None:
+    if stake is None:
+        points, weights, bulk = _sample(particles, spaces, each, rng)
+    else:
+        # Values rest on these weights, so many more points are tried than are kept.
+        points, weights, bulk = _sample(particles, spaces, TRIED * each, rng)
+        points, weights = _thinned(points, weights, stake, each)
         points, weights, bulk = _with_losses(particles, spaces, stake, points, weights, bulk, rng)
     bulk *= (1 - weights.sum(axis=1, keepdims=True)) / bulk.sum(axis=1, keepdims=True)
 
@@ -83,6 +89,21 @@ def with_tails(belief: Belief, stake: Stake | None = None) -> WithTails:
 
 
 @np.errstate(all="ignore")
+def _thinned(
+    points: np.ndarray, weights: np.ndarray, stake: Stake, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return `count` of each population's points, weighted so that sums stay unbiased."""
+    stakes = stake(points.reshape(-1, points.shape[2])).reshape(weights.shape)
+    weights = np.where(np.isfinite(stakes), weights, 0.0)
+    at_stake = weights * np.nan_to_num(stakes, posinf=0)
+    chances = sum(np.nan_to_num(x / x.sum(axis=1, keepdims=True)) for x in (weights, at_stake))
+    chances = np.where(weights.any(axis=1, keepdims=True), chances, 1.0)
+    chances /= chances.sum(axis=1, keepdims=True)
+    kept = np.arange(len(points))[:, None], systematic(chances, count, np.full(len(points), 0.5))
+    return points[kept], weights[kept] / (count * chances[kept])
+
+
+@np.errstate(all="ignore")
 def _with_losses(
     particles: Particles,
     spaces: Sequence[Stratum],
@@ -94,7 +115,6 @@ def _with_losses(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the results of `_sample`, in which a sample of large losses replaces any others."""
     stakes = stake(points.reshape(-1, points.shape[2])).reshape(weights.shape)
-    weights = np.where(np.isfinite(stakes), weights, 0.0)
     each = 2 * max(SAMPLED // (2 * particles.chains), 1)
     losses = np.repeat(particles.points[:, :1], each, axis=1)
     chances = np.zeros(losses.shape[:2])
@@ -108,7 +128,7 @@ def _with_losses(
         dealt = np.resize(np.arange(SAMPLED), (len(rows), each))
         losses[rows, :, space.columns] = found[0][dealt]
         chances[rows] = found[1][dealt] * SAMPLED / each
-        weights[rows] *= stakes[rows] < LARGE
+        weights[rows] *= ~(stakes[rows] >= LARGE)
         own = particles.points[rows].reshape(-1, points.shape[2])
         bulk[rows] *= ~(stake(own) >= LARGE).reshape(len(rows), -1)
     if not chances.any():

@@ -92,3 +92,22 @@ def test_a_score_that_comes_from_a_far_tail(target):
     exact = special.entr([stats.norm.cdf(-4.1), stats.norm.sf(-4.1)]).sum()
     assert abs(scores["mi"][0] - exact) < 4 * scores["se"][0] < 5 * exact
     assert scores["mi"][2] + scores["se"][2] < 1e-10
+
+
+@pytest.mark.parametrize(
+    ("prior", "event", "chance"),
+    [
+        (lambda: pm.Bernoulli("t", 0.01, shape=3), lambda t: t.prod(), 1e-6),
+        (lambda: pm.StudentT("t", nu=3, shape=1), lambda t: t[0] > 100, stats.t(3).sf(100)),
+        (lambda: pm.Normal("t", shape=20), lambda t: t.sum() > 20, stats.norm.sf(20**0.5)),
+    ],
+    ids=["three failures at once", "a heavy tail", "a sum of many"],
+)
+def test_a_loss_far_beyond_the_particles_settles_the_decision(prior, event, chance):
+    with pm.Model() as model:
+        latent = prior()
+        pm.Deterministic("utility", pm.math.stack([0.0, 1 - 2 * event(latent) / chance]))
+        pm.Normal("y", latent[0], pm.Data("sd", np.zeros(0)), observed=np.zeros(0))
+    options = {"target": ip.Decision("utility"), "random_seed": 1, "progressbar": False}
+    decision = ip.Planner(model, {"sd": [1.0]}, **options).decision
+    assert decision["expected_utility"].iloc[1] == pytest.approx(-1, abs=0.3)

@@ -109,7 +109,8 @@ def test_the_course_shows_the_posterior_after_each_step():
     band = slope.collections[0].get_paths()[0].vertices
     for n in range(4):
         mean, covariance = conjugate(np.eye(2), np.vander(x, 2, True)[:n], y[:n])
-        edges = band[band[:, 0] == n, 1]
+        # A step's two heights stand at both of its ends.
+        edges = np.intersect1d(*(band[np.isclose(band[:, 0], x), 1] for x in (n, min(n + 1, 3.18))))
         expected = stats.norm.interval(0.8, mean[1], covariance[1, 1] ** 0.5)
         np.testing.assert_allclose([edges.min(), edges.max()], expected, atol=0.12)
     with pytest.raises(ip.InfoplanError, match="var_names has 'c'"):

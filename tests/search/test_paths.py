@@ -191,3 +191,32 @@ def test_a_narrow_peak_in_a_box_is_found(batch):
         pm.Normal("y", gain * (pm.Normal("floor", 0, 0.4) * hertz / 1e4 + peak), observed=EMPTY)
     plan = planner(model, ip.Box(hertz=(0, 1e4), gain=(0.5, 1))).ask(batch=batch)
     assert plan.mi > 0.95 * np.log(1 + 16 * batch) / 2
+
+
+def test_a_step_that_slopes_cannot_see_is_still_planned_for():
+    with pm.Model() as model:
+        is_after = pm.Data("x", np.zeros(0)) > pm.Uniform("change", 0, 1)
+        pm.Normal("y", pm.Normal("jump", 1, 0.3) * is_after, 0.3, observed=np.zeros(0))
+    study = ip.Planner(model, {"x": np.linspace(0, 1, 101)}, random_seed=1, progressbar=False)
+    # Two runs at x = 1 teach log(3) / 2 = 0.55 nats. By quadrature, 0.25 and 0.75 teach 1.03.
+    assert study.ask(batch=2).mi > 1
+
+
+def test_a_list_of_names_with_a_nonlinear_one_is_planned_in_parts():
+    with pm.Model() as model:
+        a, b = pm.Normal("a"), pm.Normal("b")
+        pm.Deterministic("rate", pm.math.exp(b))
+        pm.Normal("y", a + b * pm.Data("x", np.zeros(0)), observed=np.zeros(0))
+    study = ip.Planner(model, {"x": [-1.0, 1.0]}, random_seed=1, progressbar=False)
+    plan = study.evaluate({"x": [-1.0, 1.0]}, target=["a", "rate"])
+    assert plan.mi == pytest.approx(np.log(3), abs=0.05)
+
+
+def test_a_sequence_does_not_depend_on_how_its_costs_are_given():
+    with pm.Model() as model:
+        mean = pm.Normal("means", 0, 3, shape=2)[pm.Data("which", np.zeros(0, int))]
+        pm.Normal("y", mean, observed=np.zeros(0))
+    study = ip.Planner(model, {"which": [0, 1]}, horizon=3, random_seed=1, progressbar=False)
+    # log(28) / 2 nats for a cost of 3 beats log(190) / 2 for 6.
+    for cost in ([1, 4], lambda candidates, _: 1 + 3 * candidates["which"]):
+        assert list(study.ask(cost=cost).ahead["which"]) == [0, 0, 0]

@@ -94,7 +94,7 @@ def test_the_record_has_the_keys_of_format_3(estimator, saved, tmp_path):
     record, arrays = netcdf.unpacked(path.read_bytes(), path.name)
     assert set(record) == keys(
         "options functions candidates seed tuning was_refreshed current previous history orders "
-        "withdrawn steps probes fingerprint identity upgraded_at"
+        "withdrawn steps probes fingerprint identity upgraded_at random_seed"
     )
     assert set(record["options"]) == keys(
         "outcomes target cost allowed chains estimator resample_below temper repeat explore "

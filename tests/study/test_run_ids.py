@@ -6,7 +6,9 @@ import pickle
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import pymc as pm
 import pytest
 import xarray as xr
 
@@ -202,3 +204,13 @@ def test_what_a_planner_or_a_plan_lacks_is_no_attribute():
             assert name not in members
             with pytest.raises(ip.OptionError):
                 getattr(owner, name)
+
+
+def test_run_ids_in_the_index_of_a_table_count():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("a") * pm.Data("x", np.zeros(0)), observed=np.zeros(0))
+    study = ip.Planner(model, {"x": [1.0]}, random_seed=1, progressbar=False)
+    study.tell({"x": 1.0}, 0.5)
+    with pytest.warns(ip.InfoplanWarning, match="told already"):
+        study.tell(study.history.set_index("run_id"))
+    assert len(study.history) == 1

@@ -69,7 +69,11 @@ class _Writer:
         if isinstance(op, RandomVariable):  # one that is censored or mixed, say
             return f"{op.name}({self.parameters(variable)})"
         only_broadcasts = isinstance(op, DimShuffle) and list(op.shuffle) == sorted(op.shuffle)
-        if only_broadcasts or isinstance(op, ScalarFromTensor) or kind in ("Cast", "Identity"):
+        if (
+            only_broadcasts
+            or isinstance(op, ScalarFromTensor)
+            or kind in ("Cast", "Identity", "ViewOp")
+        ):
             return self.text(node.inputs[0], enclosed)
         if kind in INFIX:
             terms = [self.text(x, kind != "Add") for x in node.inputs]
