@@ -183,11 +183,6 @@ class Plan:
         return table.set_axis(pd.RangeIndex(1, len(table) + 1, name="step"))
 
     @property
-    def _looks_ahead(self) -> bool:
-        ahead = self._design.ahead
-        return ahead is not None and length(ahead.actions) > len(self._runs)
-
-    @property
     def expected_sd(self) -> pd.Series:
         """The posterior sd to expect once this plan and the pending runs are told.
 
@@ -362,11 +357,11 @@ class Plan:
         if len(self._runs) == 1:
             leaders = self._leaders()
             caption = f"The best {len(leaders)} of {len(self._choice.utility):,} candidates"
-            if self._looks_ahead:
+            if looks_ahead(self):
                 return {"Ahead": self.ahead, f"{caption}, each on its own": leaders}
             return {caption: leaders}
         tables = {f"Runs, whose order is {self.order}": self._planned.table()}
-        if self._looks_ahead:
+        if looks_ahead(self):
             tables["Ahead"] = self.ahead
         # A display must not fail for a figure that `expected_sd` itself would refuse.
         with suppress(ModelError):
@@ -454,6 +449,12 @@ def best_rate(plan: Plan) -> float:
         spent = np.arange(1, len(later["mi"]) + 1) if per_run else later["cost"]
         rates = np.append(rates, later["mi"] / spent)
     return float(np.nanmax(rates))
+
+
+def looks_ahead(plan: Plan) -> bool:
+    """Return whether a plan begins a sequence that has further steps."""
+    ahead = plan._design.ahead
+    return ahead is not None and length(ahead.actions) > len(plan._runs)
 
 
 def origin_of(plan: Plan) -> Origin:

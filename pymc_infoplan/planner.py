@@ -56,7 +56,15 @@ from pymc_infoplan.estimators.pooled import PooledEstimator
 from pymc_infoplan.inference import checks, fit, readiness
 from pymc_infoplan.model.rivals.compare import ModelComparison
 from pymc_infoplan.networks.network import GeneNetwork
-from pymc_infoplan.plan import Call, Plan, origin_of, plan_of, planned_runs, table_and_costs
+from pymc_infoplan.plan import (
+    Call,
+    Plan,
+    looks_ahead,
+    origin_of,
+    plan_of,
+    planned_runs,
+    table_and_costs,
+)
 from pymc_infoplan.plots import markup
 from pymc_infoplan.plots.course import plot_course
 from pymc_infoplan.plots.residuals import plot_residuals
@@ -587,7 +595,7 @@ class Planner:
                 runs = read_runs(study.problem.schema, planned_runs(action), outcome, run_id)
                 planned_runs(action).check(study.belief.history)
                 self._check_current(action)
-                return self._observe(runs, action.mi)
+                return self._observe(runs, action.mi, looks_ahead(action))
             if is_file and outcome is NOT_GIVEN and run_id is None:
                 runs = sheet_runs(action, study)
             else:
@@ -606,7 +614,7 @@ class Planner:
         planned = planned_runs(plan)
         check_current(self._state, self._study.spec.carries, planned.runs, planned.known)
 
-    def _observe(self, runs: Runs, mi: float) -> None:
+    def _observe(self, runs: Runs, mi: float, on_route: bool = False) -> None:
         """Take in runs that were told or have failed."""
         given = runs
         failed = only_new_failures(self._state, [x for x in runs if isinstance(x, FailedRun)])
@@ -620,6 +628,8 @@ class Planner:
                 warn(f"Run {listed(sorted(late))} had failed, yet has an outcome, which counts.")
             with recorded_warnings(self._warnings):
                 state = state.observe(runs, mi)
+            if on_route:
+                state = replace(state, route_steps=len(state.steps))
         if runs or failed:
             self._plans.close([*runs, *failed])
             self._advance(study.state, with_failures(state, failed), runs=given)

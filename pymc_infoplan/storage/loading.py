@@ -103,6 +103,7 @@ def _identified(state: State, record: Record) -> State:
     if "identity" not in record:
         return replace(state, upgraded_at=state.seed_stage)
     state = replace(state, given_seed=record.get("random_seed"))
+    state = replace(state, route_steps=record.get("route_steps", 0))
     return replace(state, identity=record["identity"], upgraded_at=record["upgraded_at"])
 
 

@@ -125,6 +125,8 @@ class State:
     """The `seed_stage` at which the study was read from a file that had no identity."""
     given_seed: int | None = None
     """The `random_seed` that gives this study again, if it is known and a whole number."""
+    route_steps: int = 0
+    """How many `steps` there were after the last told plan that looked beyond its own runs."""
     _updater: Updater | None = None
 
     @classmethod

@@ -248,9 +248,9 @@ class Study:
         }
         self.refuse(*present(asked))
         # The last step of a route, too, is chosen for the whole route's value per unit cost.
-        ends_route = (
-            self.spec.horizon > 1 == order.batch and earlier[1] and rules.first.cost is not None
-        )
+        counts_down = order.horizon is not None and self.state.route_steps >= len(self.state.steps)
+        on_route = (self.spec.horizon > 1 or counts_down) and order.batch == 1
+        ends_route = on_route and earlier[1] and rules.first.cost is not None
         if horizon == 1 and not ends_route:
             design = choose(Space.of(candidates, rules, rng, back_ends.glance), back_ends)
             rules.check_met(design.picks)

@@ -167,6 +167,11 @@ def test_planning_again_keeps_to_the_best_route():
     best = max(map(rate, itertools.product(range(4), repeat=4)))
     assert rate(study.history["site"].tolist()) > 0.98 * best
 
+    counting_down = planner(model, {"site": range(4)}, cost=fare)
+    for left in (4, 3, 2, 1):
+        counting_down.tell(counting_down.ask(horizon=left), 0.0)
+    assert counting_down.history["site"].equals(study.history["site"])
+
 
 @pytest.mark.parametrize("steps", [2, 3])
 def test_looking_ahead_sees_a_state_that_comes_once_in_thirty_times(steps):
