@@ -38,7 +38,9 @@ def conflict_exactly(y):
 
 
 def test_a_far_mode_has_its_mass_after_every_run(conflict):
-    study, y = conflict[1].copy(), np.array([5030.0, 4100, 5900, 4500, 5600, 5200, 4700])
+    # With the default 4,000 particles, the share after four runs has an error of about 0.02.
+    study = planner(conflict[0], {"x": [1.0]}, draws=4000)
+    y = np.array([5030.0, 4100, 5900, 4500, 5600, 5200, 4700])
     for count in range(1, len(y) + 1):
         study.tell({"x": 1.0}, y[count - 1])
         share, evidence = conflict_exactly(y[:count])
