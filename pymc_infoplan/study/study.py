@@ -113,8 +113,9 @@ class Study:
         return self.spec.features | self.problem.features | self.belief.settings.estimator.features
 
     def refuse(self, *features: Feature) -> None:
-        """Raise if some of the study's features and these cannot be used together."""
-        refuse_clashes(self.features.union(features))
+        """Raise if one of a call's features cannot be used with the study's, or with another."""
+        if features:
+            refuse_clashes(self.features.union(features))
 
     def with_state(self, **changes: Any) -> "Study":
         """Return the study with these fields of its state replaced."""
@@ -126,7 +127,7 @@ class Study:
             return self
         spec = replace(self.spec, target=target)
         study, problem = replace(self, spec=spec), self.problem.for_target()
-        study.refuse()
+        refuse_clashes(study.features)
         if problem is not self.problem:
             study = study.with_state(belief=replace(self.belief, problem=problem))
         criterion = criterion_for(problem, target, self.own_candidates)

@@ -46,6 +46,8 @@ SEARCH_PARTICLES, SEARCH_PAIRS = 512, 2**22
 """For a search by reweighting: the particles, and the log likelihoods that a pool holds."""
 COMPARING = 1 / 2
 """The effort with which finalists are compared, relative to that for the stated figure."""
+FORESEEING = 1 / 8
+"""The same for the check of a whole sequence, which is made at every step of a loop."""
 
 T = TypeVar("T")
 
@@ -201,7 +203,7 @@ class BackEnds:
         """Return the figure for some runs, if it needs no fantasy posteriors."""
         name = tuple(sorted(map(key, actions)))
         if name not in self._checked:
-            self._checked[name] = self._check(self._in_any_order(actions))
+            self._checked[name] = self._check(self._in_any_order(actions), 1)
         return self._checked[name]
 
     def _in_any_order(self, actions: Actions) -> Actions:
@@ -209,13 +211,13 @@ class BackEnds:
         ordered = sorted(actions, key=key)
         return [ordered[i] for i in np.random.default_rng(0).permutation(len(ordered))]
 
-    def _check(self, actions: Actions) -> Verdict | None:
+    def _check(self, actions: Actions, effort: float) -> Verdict | None:
         approximate, doubt = None, None
         with self.trying_gaussian():
             approximate, doubt = self.gaussian().total(actions)
             if doubt is None:
                 return Verdict(approximate, "gaussian", 0.0)
-        found = self._reweighted(actions, self.question.seed, 1)
+        found = self._reweighted(actions, self.question.seed, effort)
         if approximate is None or doubt is None:
             return None if found is None else Verdict(found, "particles")
 
@@ -331,7 +333,7 @@ class BackEnds:
             # If that was inconclusive, a sequence that teaches little is checked as a whole.
             if doubt < SMALL_GAP or totals.value[0, -1] > PART_NATS or len(shares) > 1:
                 return replace(totals, se=np.hypot(totals.se, doubt * totals.value)), gap
-        if (verdict := self.check([action_at(step, 0) for step in steps])) is None:
+        if (verdict := self._check([action_at(step, 0) for step in steps], FORESEEING)) is None:
             gap = doubt = 1.0
         elif len(shares) == 1:
             scale = totals.value / max(totals.value[0, -1], 1e-300)

@@ -91,8 +91,13 @@ class Family(Predictive):
         return self._full(parameter)[..., sources].swapaxes(1, 2)
 
     def _each(self, draw: Callable[..., np.ndarray], seed: int, *at: np.ndarray) -> np.ndarray:
-        rows = zip(*at, strict=True)
-        return np.array([draw(np.random.default_rng(seed), *row) for row in rows], dtype=float)
+        """Draw for each action from the same random numbers."""
+        rng, draws = np.random.default_rng(seed), []
+        start = rng.bit_generator.state
+        for row in zip(*at, strict=True):
+            rng.bit_generator.state = start  # far quicker than making a new generator
+            draws.append(draw(rng, *row))
+        return np.array(draws, dtype=float)
 
 
 @dataclass(eq=False)
