@@ -304,6 +304,9 @@ class Binomial(Family):
 
     def simulate(self, sources: np.ndarray, seed: int) -> np.ndarray:
         trials, p = self._at(self.trials, sources).astype(int), self._at(self.p, sources)
+        if (trials == 1).all():  # NumPy's own method, for all actions at once
+            uniform = np.random.default_rng(seed).random(p.shape[1:])
+            return np.where(p <= 0.5, uniform > 1 - p, uniform <= p).astype(float)
         return self._each(np.random.Generator.binomial, seed, trials, p)
 
     def pairs(self, outcomes: np.ndarray, particles: slice) -> Linear:
