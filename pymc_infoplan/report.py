@@ -27,7 +27,7 @@ from pymc_infoplan.errors import FileError, InfoplanError
 from pymc_infoplan.plan import Plan, origin_of, uncertainty
 from pymc_infoplan.plots.markup import table_html
 from pymc_infoplan.space.box import Box
-from pymc_infoplan.space.quotas import levels_of
+from pymc_infoplan.space.quotas import first_rows
 from pymc_infoplan.study.state import seed_from
 from pymc_infoplan.study.study import Study
 
@@ -142,7 +142,7 @@ def _question(study: Study) -> str:
         return _paragraph(f"{text} The planner's candidates are {candidates!r}.")
     inputs = []
     for name, column in candidates.columns.items():
-        first = np.unique(levels_of(candidates.columns, [name]), return_index=True)[1]
+        first = first_rows(candidates.columns, [name])
         values = [cell_text(plain(column[row])) for row in first[:LISTED]]
         more = f", and {len(first) - LISTED:,} more" if len(first) > LISTED else ""
         inputs.append(f"{name}: {', '.join(values)}{more}")

@@ -86,7 +86,7 @@ class Draft:
         others = tuple(x for x in self.picks if x is not pick)
         return Draft(self.menu, self.pool.removed(self.menu.place(pick)), others)
 
-    def _best(self, costs: np.ndarray, free: np.ndarray) -> int:
+    def _best(self, free: np.ndarray, costs: np.ndarray) -> int:
         among = np.flatnonzero(free)
         utility = PER_COST.weighed(*self.pool.gains_of(among), costs[among], costs[among].max())
         return int(among[np.argmax(utility)])
@@ -95,17 +95,14 @@ class Draft:
         """Add the best runs, until the batch is full or nothing is allowed."""
         # Looking for dead ends is slow, and matters only if there is one. A noisy pool may stop
         # before it shows.
-        hasty = self if self.is_noisy else self._filled(Draft._best_free)
+        hasty = self if self.is_noisy else self._filled(Draft._best)
         if hasty.is_full or not (self.is_noisy or self.menu.has_dead_ends):
             return hasty
         careful = self._filled(Draft._best_with_way_on)
         return careful if careful.is_full else max(careful, hasty, key=lambda x: len(x.picks))
 
-    def _best_free(self, free: np.ndarray, costs: np.ndarray) -> int:
-        return self._best(costs, free)
-
     def _best_with_way_on(self, free: np.ndarray, costs: np.ndarray) -> int | None:
-        return self.menu.choose(self.picks, free, partial(self._best, costs))
+        return self.menu.choose(self.picks, free, partial(self._best, costs=costs))
 
     def _filled(self, choose: Choose, among: np.ndarray | bool = True) -> "Draft":
         """Add runs from some of the candidates, until the batch is full or none is allowed."""
@@ -208,9 +205,9 @@ class Draft:
         free &= plot & ~np.isin(settings, held)
         drafts = [self]
         while free.any() and len(drafts) <= OTHER_SETTINGS:
-            setting = settings == settings[rest._best(costs, free)]
+            setting = settings == settings[rest._best(free, costs)]
             free &= ~setting
-            draft = rest._filled(Draft._best_free, plot & setting)
+            draft = rest._filled(Draft._best, plot & setting)
             # Greedy runs would compare badly with the present ones, which have had their swaps.
             drafts.append(reduce(Draft._swapped, draft.picks[len(rest.picks) :], draft))
         full = [draft for draft in drafts if len(draft.picks) == len(self.picks)]
@@ -292,7 +289,7 @@ class Draft:
             return self
 
         def value(draft: Draft) -> float:
-            return draft.pool.corrected_total() / sum(pick.cost for pick in draft.picks)
+            return draft.pool.corrected_total() / draft._cost
 
         explored = tuple(pick for pick in self.picks if pick.explored)
         used = pd.Series(groups[list(map(self.menu.place, self.picks))]).value_counts().index

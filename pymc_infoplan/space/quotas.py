@@ -26,6 +26,11 @@ def levels_of(actions: Columns, names: Sequence[str]) -> np.ndarray:
     return codes
 
 
+def first_rows(actions: Columns, names: Sequence[str]) -> np.ndarray:
+    """Return the first row that has each distinct value of some inputs."""
+    return np.unique(levels_of(actions, names), return_index=True)[1]
+
+
 def _as_typed(level: Any) -> Any:
     """Drop the rounding error that keeps ``3 * 0.1`` from being 0.3."""
     if isinstance(level, tuple):

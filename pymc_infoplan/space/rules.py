@@ -18,6 +18,7 @@ from pymc_infoplan.space.quotas import (
     Quota,
     WholePlots,
     check_inputs,
+    first_rows,
     levels_of,
     read_quotas,
     read_shared,
@@ -143,7 +144,7 @@ class Rules:
         if not self.shared:
             return [{}]
         sample = box.at(self.region(box, ()).sample(1024, rng))
-        rows = np.unique(levels_of(sample, self.shared), return_index=True)[1]
+        rows = first_rows(sample, self.shared)
         most = MAX_SETTINGS * (4 if all(name in box.choices for name in self.shared) else 1)
         return [action_at({name: sample[name] for name in self.shared}, i) for i in rows[:most]]
 

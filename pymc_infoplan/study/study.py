@@ -238,7 +238,7 @@ class Study:
             given = {"cost": order.cost, "allowed": order.allowed}
             rules.first.refuse_arrays([name for name in given if given[name] is None])
         rules = rules.within(candidates, order.per, order.shared)
-        horizon, earlier = self._horizon(order, offer), self._earlier()
+        horizon = self._horizon(order, offer)
         blocks = read_blocks(order.blocks, candidates)
         asked = {
             Feature.BLOCKS: blocks,
@@ -248,11 +248,7 @@ class Study:
             Feature.SEQUENCE_IN_BOX: horizon > 1 and isinstance(candidates, Box),
         }
         self.refuse(*present(asked))
-        # The last step of a route, too, is chosen for the whole route's value per unit cost.
-        counts_down = order.horizon is not None and self.state.route_steps >= len(self.state.steps)
-        on_route = (self.spec.horizon > 1 or counts_down) and order.batch == 1
-        ends_route = on_route and earlier[1] and rules.first.cost is not None
-        if horizon == 1 and not ends_route:
+        if horizon == 1 and not self._ends_route(order, rules):
             design = choose(Space.of(candidates, rules, rng, back_ends.glance), back_ends)
             rules.check_met(design.picks)
             shuffling = self.state.order_rng() if order.shuffle else None
@@ -264,11 +260,18 @@ class Study:
             return holding(found, offer.carried, self.problem.schema)
 
         varies = callable(self.spec.function if order.actions is None else order.actions)
+        earlier = self._earlier()
         outlook = Outlook(horizon, offer.carries, candidates_after if varies else None, *earlier)
         design = planning.choose(candidates, rules, outlook, back_ends, rng)
         rules.check_met(design.picks)
         reason = "not random, since they are the steps of a sequence"
         return replace(design, order=RunOrder.kept(design.picks, reason))
+
+    def _ends_route(self, order: Order, rules: Rules) -> bool:
+        """Return whether one run is the last of a route, and so is chosen for the route's rate."""
+        counts_down = order.horizon is not None and self.state.route_steps >= len(self.state.steps)
+        on_route = (self.spec.horizon > 1 or counts_down) and order.batch == 1
+        return on_route and rules.first.cost is not None and self._earlier()[1] != 0
 
     def _earlier(self) -> tuple[float, float]:
         """Return the information that earlier runs were expected to give, and what they cost.

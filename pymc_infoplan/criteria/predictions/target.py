@@ -19,7 +19,7 @@ from pymc_infoplan.criteria.predictions.inputs import Inputs
 from pymc_infoplan.errors import ActionError, InfoplanError, OptionError, is_number, listed
 from pymc_infoplan.problem import Problem, Schema
 from pymc_infoplan.space.box import Box, Ranges, carries_of
-from pymc_infoplan.space.quotas import levels_of
+from pymc_infoplan.space.quotas import first_rows
 from pymc_infoplan.space.tables import Table, check_count, grid, read_table
 
 
@@ -174,7 +174,7 @@ def _levels_left_out(problem: Problem, inputs: Table | Box, candidates: Table | 
         return read_table(
             grid(**{name: choices[name] for name in names if name in choices})
         ).columns
-    first = np.unique(levels_of(example, names), return_index=True)[1]
+    first = first_rows(example, names)
     return {name: example[name][first] for name in names}
 
 
